@@ -1,0 +1,1 @@
+"""Click-through-rate training with adaptive early feature selection, on TorchRec."""

@@ -1,0 +1,1 @@
+"""Raw formats, preparation and the reader. Imports no torch."""

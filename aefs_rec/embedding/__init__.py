@@ -1,0 +1,1 @@
+"""Batches of distinct ids, and the embeddings built from their rows."""

@@ -1,0 +1,1 @@
+"""Fields, vocabularies and the encoding of raw values. Imports no torch."""

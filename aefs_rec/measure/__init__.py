@@ -1,0 +1,1 @@
+"""Quality, cost and selection statistics."""

@@ -1,0 +1,1 @@
+"""The process group, the sharded tables and the traffic between ranks."""

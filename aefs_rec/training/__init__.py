@@ -1,0 +1,1 @@
+"""The pipeline, the loop and what they store."""
