@@ -1,9 +1,17 @@
 """Encoded rows: what the reader yields and a batch is made from."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+def ranges(starts: NDArray, lengths: NDArray) -> NDArray[np.int64]:
+    """`arange(start, start + length)` for each pair, end to end."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
 @dataclass(frozen=True)
@@ -29,3 +37,32 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def list_offsets(self) -> NDArray[np.int64]:
+        """[n + 1]: where each row's values start in `list_ids`."""
+        return np.concatenate([[0], np.cumsum(self.list_lengths.sum(axis=1), dtype=np.int64)])
+
+    def slice(self, start: int, stop: int) -> "Block":
+        """Rows `start` to `stop`, as views. Bounds past the end are cut, as in a Python slice."""
+        start, stop, _ = slice(start, stop).indices(len(self))
+        first, last = self.list_offsets[start], self.list_offsets[stop]
+        return self._select(np.s_[start:stop], self.list_ids[first:last])
+
+    def take(self, rows: NDArray[np.int64]) -> "Block":
+        """A copy of the given rows, in the given order."""
+        starts = self.list_offsets[rows]
+        positions = ranges(starts, self.list_offsets[rows + 1] - starts)
+        return self._select(rows, self.list_ids[positions])
+
+    def _select(self, rows: Any, list_ids: NDArray[np.int32]) -> "Block":
+        return Block(
+            self.ids[rows],
+            self.values[rows],
+            self.list_lengths[rows],
+            list_ids,
+            self.list_scales[rows],
+            None if self.labels is None else self.labels[rows],
+            None if self.weights is None else self.weights[rows],
+            None if self.users is None else self.users[rows],
+        )

@@ -1,0 +1,176 @@
+"""The rows at one location, table by table, with every fault traced to its file and row."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from aefs_rec.config.data import Format
+from aefs_rec.data.delimited import read_delimited
+from aefs_rec.data.files import File, find_files
+from aefs_rec.data.formats import RAW_FORMATS
+from aefs_rec.data.movielens import SIDE_FILES, read_movielens
+from aefs_rec.data.piece import Piece
+from aefs_rec.data.threads import map_in_order
+from aefs_rec.errors import UserError
+from aefs_rec.features.cells import RowError
+from aefs_rec.features.recipe import Dialect, Purpose, Recipe
+
+R = TypeVar("R")
+Select = Callable[[Sequence[str]], dict[str, int]]
+
+_log = logging.getLogger(__name__)
+_PARQUET_VALUES = 2**21
+"""About how many values of a Parquet file are read at a time."""
+_READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    files: list[File]
+    dialect: Dialect
+
+    @classmethod
+    def at(cls, location: str, dialect: Dialect) -> Self:
+        files = find_files(location)
+        if dialect.format == "movielens":
+            files = [file for file in files if PurePosixPath(file.path).name not in SIDE_FILES]
+            if not files:
+                raise UserError(f"{location}: no ratings there. Name ratings.dat or its folder.")
+        source = cls(location, files, dialect)
+        for file in files:
+            source.format_of(file)
+        return source
+
+    def format_of(self, file: File) -> Format:
+        """The extension wins over the format where the two cannot both be right."""
+        given = self.dialect.format
+        if file.extension in (".parquet", ".parq", ".pq"):
+            return "parquet"
+        if file.extension in (".csv", ".tsv") and given in (None, "parquet", "movielens"):
+            return "csv"
+        if file.extension in (".zip", ".tar", ".tgz", ".xz", ".7z"):
+            raise UserError(f"{file.path}: unpack the archive first.")
+        if given is None:
+            raise UserError(
+                f"{file.path}: the extension does not tell the format. Set data.format to csv, "
+                f"parquet, {', '.join(map(str, RAW_FORMATS))}; or name the data files with a glob."
+            )
+        return given
+
+    def identity(self) -> list[tuple]:
+        joined = [file for file in self.files if self.format_of(file) == "movielens"]
+        sides = [file.sibling(name) for file in joined for name in SIDE_FILES]
+        return [file.identity() for file in self.files + sides if file.exists()]
+
+    def map(
+        self, work: Callable[[pa.Table, File], R], *, labelled: bool, select: Select | None = None
+    ) -> Iterator[R]:
+        """Apply `work` to each table, in threads. `select` spares reading unwanted columns."""
+
+        def apply(item: tuple[File, Piece]) -> tuple[File, Piece, int, R | Exception | None]:
+            file, piece = item
+            try:
+                table = _with_partitions(piece.load(), file)
+                return file, piece, len(table), work(table, file) if len(table) else None
+            except _READ_ERRORS as error:
+                return file, piece, 0, error
+
+        current, before, total, logged = None, 0, 0, time.monotonic()
+        for file, piece, rows, result in map_in_order(apply, self._pieces(labelled, select)):
+            if file is not current:
+                current, before = file, 0
+            if isinstance(result, RowError):
+                line = f" (line {piece.line_of(result.row)})" if piece.line_of else ""
+                row = before + result.row + 1
+                raise UserError(f"{file.path}, row {row}{line}: {result.problem}") from result
+            if isinstance(result, Exception):
+                raise _in_file(file, result) from result
+            before, total = before + rows, total + rows
+            if time.monotonic() - logged > 10:
+                _log.info("Read %s rows of %s", f"{total:,}", self.location)
+                logged = time.monotonic()
+            if result is not None:
+                yield result
+        if not total:
+            raise UserError(f"{self.location} has no rows.")
+
+    def clean(
+        self, recipe: Recipe, purpose: Purpose, then: Callable[[pa.RecordBatch], R]
+    ) -> Iterator[R]:
+        """Apply `then` to each clean batch."""
+
+        def work(table: pa.Table, file: File) -> tuple[File, set[int], R]:
+            batch = recipe.clean(table, purpose)
+            labels = [] if purpose == "predict" else batch["label"].unique().to_pylist()
+            return file, set(labels), then(batch)
+
+        seen: set[int] = set()
+        select = partial(recipe.find, purpose=purpose)
+        for file, labels, result in self.map(work, labelled=purpose != "predict", select=select):
+            seen |= labels
+            if {-1, 0} <= seen:
+                raise UserError(
+                    f"{file.path}: column {recipe.label!r} holds both -1 and 0. If both are "
+                    "negative, set data.label_threshold = 0."
+                )
+            yield result
+
+    def _pieces(self, labelled: bool, select: Select | None) -> Iterator[tuple[File, Piece]]:
+        for file in self.files:
+            format = self.format_of(file)
+            if format == "parquet":
+                pieces = _read_parquet(file, select)
+            elif format == "movielens":
+                pieces = read_movielens(file, labelled)
+            else:
+                pieces = read_delimited(file, self.dialect, RAW_FORMATS.get(format), labelled)
+            try:
+                for piece in pieces:
+                    yield file, piece
+            except _READ_ERRORS as error:
+                raise _in_file(file, error) from error
+
+
+def _in_file(file: File, error: Exception) -> UserError:
+    if isinstance(error, UserError):
+        return UserError(f"{file.path}: {error}")
+    if isinstance(error, UnicodeError):
+        return UserError(f"{file.path} is not in the encoding that data.encoding names: {error}")
+    return UserError(f"{file.path} cannot be read: {str(error).strip()}")
+
+
+def _read_parquet(file: File, select: Select | None) -> Iterator[Piece]:
+    with file.system.open_input_file(file.path) as stream:
+        # Without these two settings, Arrow holds whole row groups in memory.
+        parquet = pq.ParquetFile(
+            stream, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
+        )
+        names = stored = parquet.schema_arrow.names
+        if select:
+            wanted = select([*stored, *(key for key in file.partitions if key not in stored)])
+            names = [stored[at] for at in sorted(set(wanted.values())) if at < len(stored)]
+        if not parquet.metadata.num_rows:
+            return
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        group = next(group for group in groups if group.num_rows)
+        values = sum(group.column(at).num_values for at in range(group.num_columns))
+        rows = max(_PARQUET_VALUES * group.num_rows // values, 1)
+        for batch in parquet.iter_batches(min(rows, 2**18), columns=names, use_threads=False):
+            yield Piece(partial(pa.Table.from_batches, [batch]))
+
+
+def _with_partitions(table: pa.Table, file: File) -> pa.Table:
+    for key, value in file.partitions.items():
+        if key not in table.column_names:
+            column = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [value])
+            table = table.append_column(key, column)
+    return table

@@ -1,0 +1,162 @@
+"""Cells as tokens or numbers, the same whichever type or spelling a file gave them.
+
+Every rule runs on a column's distinct values, which are far fewer than its rows.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from aefs_rec.errors import UserError
+
+NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
+NO_NUMBER = r"|na|n/a|#n/a|<na>|-?nan|null|none|\\n"
+# The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
+_WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
+_EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
+_TRUTH = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
+
+
+class RowError(UserError):
+    """A fault in one row of a table. The reader knows where that row is in its file."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(f"row {row + 1}: {problem}")
+        self.row, self.problem = row, problem
+
+
+def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    found = pc.match_substring_regex(text, f"(?is)^(?:{pattern})$")
+    return found.to_numpy(zero_copy_only=False)
+
+
+def is_list(type: pa.DataType) -> bool:
+    return pa.types.is_nested(type) and hasattr(type, "value_field")
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column as its distinct `values` and, for each cell, an index into them."""
+
+    name: str
+    values: pa.Array
+    indices: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, name: str, column: pa.Array | pa.ChunkedArray) -> Self:
+        column = whole(column)
+        if pa.types.is_nested(column.type):
+            advice = 'give it kind = "multi"' if is_list(column.type) else "add it to data.ignore"
+            raise UserError(f"column {name!r} holds {column.type}, not single values; {advice}.")
+        if isinstance(column, pa.ExtensionArray):
+            return cls.of(name, pa.array([v if v is None else str(v) for v in column.to_pylist()]))
+        if pa.types.is_dictionary(column.type) and (
+            column.null_count or len(column.dictionary) > len(column)
+        ):
+            column = column.dictionary_decode()
+        if column.type in (pa.null(), pa.string_view()):
+            column = column.cast(pa.string())
+        if column.type == pa.float16():
+            column = column.cast(pa.float32())
+        if not pa.types.is_dictionary(column.type):
+            column = pc.dictionary_encode(column, null_encoding="encode")
+        return cls(name, column.dictionary, column.indices.to_numpy().astype(np.int32, copy=False))
+
+    def refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
+        """Raise at the first cell whose value is marked in `bad`."""
+        if bad.any() and len(rows := np.flatnonzero(bad[self.indices])):
+            value = self.values[self.indices[rows[0]]].as_py()
+            shown = "nothing" if value in (None, "") else repr(value)[:80]
+            raise RowError(int(rows[0]), f"column {self.name!r} holds {shown}, {problem}")
+
+    def text(self) -> pa.Array:
+        """The values as trimmed text, with null as the empty string."""
+        try:
+            text = self.values.cast(pa.string())
+        except pa.ArrowInvalid:  # Binary ids: the bytes that are not text are spelled out.
+            raw = self.values.to_pylist()
+            text = pa.array([(value or b"").decode(errors="backslashreplace") for value in raw])
+        if pa.types.is_timestamp(self.values.type):
+            text = pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
+        return pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
+
+    def tokens(self) -> pa.Array:
+        """The values as text, with one spelling for 7, 7.0 and 7e+00, and for true and TRUE."""
+        if pa.types.is_floating(self.values.type):
+            return self._float_tokens()
+        text = self.text()
+        if pa.types.is_integer(self.values.type):
+            return text
+        odd = matches(text, f'{_WHOLE_FLOAT}|{_EXPONENT}|true|false|".*"')
+        if not odd.any():
+            return text
+        respelled = pa.array([_respell(token) for token in text.filter(odd).to_pylist()])
+        text = pc.replace_with_mask(text, pa.array(odd), respelled.cast(pa.string()))
+        self._refuse_rounded(text.is_null().to_numpy(zero_copy_only=False))
+        return text.fill_null("")
+
+    def _float_tokens(self) -> pa.Array:
+        numbers = self.values.to_numpy(zero_copy_only=False)
+        exact = np.abs(numbers) <= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+        self._refuse_rounded(np.isfinite(numbers) & ~exact)
+        is_whole = exact & (numbers == np.floor(numbers))
+        integers = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(np.isnan(numbers), "", pc.if_else(is_whole, integers, self.text()))
+
+    def _refuse_rounded(self, rounded: NDArray[np.bool_]) -> None:
+        self.refuse(
+            rounded,
+            "a float too large to be an exact id. Save the column as integers or text, "
+            "make it dense, or add it to data.ignore.",
+        )
+
+    def numbers(self, decimal: str = ".") -> NDArray[np.float64]:
+        """The values as numbers, with NaN for the missing ones."""
+        type = self.values.type
+        if pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type):
+            return self.values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        text = self.text()
+        if decimal == "," and not pa.types.is_decimal(type):
+            self.refuse(matches(text, r".*\..*"), 'but data.decimal is ",".')
+            text = pc.replace_substring(text, ",", ".")
+        known = matches(text, NUMBER)
+        if not known.all():
+            others = pc.utf8_lower(text.filter(~known))
+            words = pa.array([_TRUTH.get(word, word) for word in others.to_pylist()], pa.string())
+            text = pc.replace_with_mask(text, pa.array(~known), words)
+            known[~known] = matches(words, NUMBER)
+            bad = ~known
+            bad[bad] = ~matches(text.filter(bad), NO_NUMBER)
+            comma = bad.any() and matches(text.filter(bad), r"[+-]?\d+,\d+").any()
+            hint = ' If the comma is a decimal mark, set data.decimal = ",".' if comma else ""
+            self.refuse(bad, f"which is not a number.{hint}")
+        return pc.if_else(known, text, "nan").cast(pa.float64()).to_numpy()
+
+    def spread(self, tokens: pa.Array) -> pa.DictionaryArray:
+        """One of `tokens` for each cell, given one for each value."""
+        return pa.DictionaryArray.from_arrays(self.indices, tokens, safe=False)
+
+
+def _respell(token: str) -> str | None:
+    """None for a float that has lost digits."""
+    if token.startswith('"'):  # A quote after a space is not CSV quoting, but is meant as it.
+        return token[1:-1]
+    if re.fullmatch(_WHOLE_FLOAT, token):
+        return token.partition(".")[0]
+    if token.isalpha():
+        return token.lower()
+    number = float(token)
+    if abs(number) > 2**53:
+        return None
+    return str(int(number)) if number.is_integer() else token

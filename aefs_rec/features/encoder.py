@@ -1,0 +1,184 @@
+"""Raw rows to ids: the recipe, and all that was fitted on the training rows."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from aefs_rec.config.data import FieldConfig, Kind
+from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block, ranges
+from aefs_rec.features.cells import whole
+from aefs_rec.features.dense import FittedTransform
+from aefs_rec.features.limits import MAX_FIELDS, MAX_TABLE_ROWS
+from aefs_rec.features.multi_value import is_empty, keep_values, list_lengths, list_places
+from aefs_rec.features.recipe import Recipe
+from aefs_rec.features.schema import Field, Schema
+from aefs_rec.features.vocabulary import Hashed, Vocabulary
+
+FORMAT_VERSION = 1
+_COMBINER_POWERS = {"sum": 0.0, "sqrtn": -0.5, "mean": -1.0}
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+class _Saved(_Version):
+    recipe: Recipe
+    transforms: dict[str, FittedTransform]
+    slots: dict[str, int]
+    vocabulary_sizes: dict[str, int]
+    """The tokens of these tables lie end to end in the Parquet file."""
+
+
+class Encoder:
+    def __init__(
+        self,
+        recipe: Recipe,
+        vocabularies: dict[str, Vocabulary],
+        transforms: dict[str, FittedTransform],
+        slots: dict[str, int],
+    ) -> None:
+        """`vocabularies` is by table; `transforms` and the `normal` lists' `slots` are by field."""
+        self.recipe = recipe
+        self.vocabularies = vocabularies
+        self.transforms = transforms
+        self.slots = slots
+        self.schema = Schema.of([part for field in recipe.fields for part in self._parts(field)])
+        self._positions = {name: position for position, name in enumerate(self.schema.names)}
+        _check_schema(self.schema)
+
+    def _table(self, field: FieldConfig) -> Vocabulary | Hashed:
+        return Hashed(field.hash_rows) if field.hash_rows else self.vocabularies[field.table_name]
+
+    def _parts(self, field: FieldConfig) -> list[Field]:
+        """The model's fields for one configured field."""
+        names = [field.name]
+        kind: Kind = "multi" if field.kind == "multi" else "sparse"
+        if field.combiner == "normal":
+            kind, count = "sparse", self.slots[field.name]
+            numbered = [f"{field.name}_{slot + 1}" for slot in range(count)]
+            names = list(field.columns[:count]) if len(field.columns) > 1 else numbered
+        if field.has_tokens:
+            rows = self._table(field).rows
+        else:
+            transform = self.transforms[field.name]
+            kind, rows = "sparse" if transform.bucketed else "dense", transform.rows
+        return [Field(name, kind, field.table_name, rows, field.side) for name in names]
+
+    def encode(self, table: pa.Table, *, labelled: bool = False) -> Block:
+        """Encode raw columns, found by name. Labels, weights and users only if `labelled`."""
+        return self.encode_clean(self.recipe.clean(table, "evaluate" if labelled else "predict"))
+
+    def encode_clean(self, batch: pa.RecordBatch) -> Block:
+        """Encode what `recipe.clean` returned."""
+        sparse, dense = self.schema.count("sparse"), self.schema.count("dense")
+        ids = np.zeros((sparse + dense, len(batch)), np.int32)
+        values = np.empty((len(batch), dense), np.float32)
+        lengths = np.empty((len(batch), self.schema.count("multi")), np.int32)
+        scales = np.empty(lengths.shape, np.float32)
+        lists = []
+        for position, field in enumerate(self.recipe.fields):
+            column = batch[str(position)]
+            if field.combiner == "normal":
+                first = self._positions[self._parts(field)[0].name]
+                rows, places = list_places(list_lengths(column))
+                fits = places < self.slots[field.name]
+                ids[first + places[fits], rows[fits]] = self._list_ids(field, column)[fits]
+                continue
+            at = self._positions[field.name]
+            if field.kind == "multi":
+                found = self._list_ids(field, column)
+                known, counts = keep_values(found > 0, found, list_lengths(column))
+                lists.append(known)
+                power = _COMBINER_POWERS[field.combiner or "sqrtn"]
+                lengths[:, at - len(ids)] = counts
+                scales[:, at - len(ids)] = np.maximum(counts, 1) ** power
+            elif field.has_tokens:
+                ids[at] = self._table(field).ids(column.dictionary).take(column.indices.to_numpy())
+            else:
+                transform, numbers = self.transforms[field.name], column.to_numpy()
+                ids[at] = transform.ids(numbers)
+                if not transform.bucketed:
+                    values[:, at - sparse] = transform.factors(numbers)
+
+        def optional(name: str) -> NDArray | None:
+            return np.array(batch[name]) if name in batch.schema.names else None
+
+        labels = optional("label")
+        return Block(
+            np.ascontiguousarray(ids.T),
+            values,
+            lengths,
+            _interleave(lists, lengths),
+            scales,
+            None if labels is None else (labels > 0).astype(np.float32),
+            optional("weight"),
+            optional("user"),
+        )
+
+    def _list_ids(self, field: FieldConfig, lists: pa.LargeListArray) -> NDArray[np.int32]:
+        tokens, indices = lists.values.dictionary, lists.values.indices.to_numpy()
+        return np.where(is_empty(tokens), 0, self._table(field).ids(tokens))[indices]
+
+    def save(self, folder: Path | str) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        tokens = [vocabulary.tokens for vocabulary in self.vocabularies.values()]
+        table = pa.table({"token": pa.chunked_array(tokens, pa.large_string())})
+        pq.write_table(table, folder / "vocabularies.parquet", use_dictionary=False)
+        sizes = {name: len(vocabulary.tokens) for name, vocabulary in self.vocabularies.items()}
+        saved = _Saved(FORMAT_VERSION, self.recipe, self.transforms, self.slots, sizes)
+        (folder / "encoder.json").write_bytes(msgspec.json.encode(saved))
+
+    @classmethod
+    def load(cls, folder: Path | str) -> Self:
+        try:
+            text = (Path(folder) / "encoder.json").read_bytes()
+            version = msgspec.json.decode(text, type=_Version).version
+            if version != FORMAT_VERSION:
+                raise ValueError(f"it has format {version}; this release reads {FORMAT_VERSION}")
+            saved = msgspec.json.decode(text, type=_Saved)
+            with pq.ParquetFile(Path(folder) / "vocabularies.parquet") as file:
+                tokens = whole(file.read()["token"])
+            if len(tokens) != sum(saved.vocabulary_sizes.values()):
+                raise ValueError("its two files do not belong together")
+        except (OSError, ValueError, msgspec.MsgspecError) as error:
+            raise UserError(f"Cannot load the encoder in {folder}: {error}") from error
+        vocabularies = {}
+        for name, size in saved.vocabulary_sizes.items():
+            vocabularies[name], tokens = Vocabulary(tokens[:size]), tokens[size:]
+        return cls(saved.recipe, vocabularies, saved.transforms, saved.slots)
+
+
+def _interleave(lists: list[NDArray[np.int32]], lengths: NDArray[np.int32]) -> NDArray[np.int32]:
+    """From field by field to row by row."""
+    if len(lists) == 1:
+        return lists[0]
+    starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
+    ids = np.empty(lengths.sum(), np.int32)
+    for position, values in enumerate(lists):
+        ids[ranges(starts[:, position], lengths[:, position])] = values
+    return ids
+
+
+def _check_schema(schema: Schema) -> None:
+    if len(schema) > MAX_FIELDS:
+        raise UserError(
+            f"{len(schema):,} fields are over the limit of {MAX_FIELDS:,}. "
+            "Each slot of a `normal` list is a field: set its max_length."
+        )
+    name, count = Counter(schema.names).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"A slot of a `normal` list and another field are both named {name!r}.")
+    if schema.total_rows > MAX_TABLE_ROWS:
+        raise UserError(
+            f"The tables have {schema.total_rows:,} rows in all, over the limit of "
+            f"{MAX_TABLE_ROWS:,}. Raise data.min_count or lower hash_rows."
+        )

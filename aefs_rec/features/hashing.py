@@ -1,0 +1,43 @@
+"""A 64-bit hash of text that never changes: saved models depend on every bit of it."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from aefs_rec.features.block import ranges
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+
+
+def mix(words: NDArray) -> NDArray:
+    """SplitMix64's finaliser, a bijection on uint64."""
+    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> 31)
+
+
+def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:
+    """`mix(bytes * G + sum(mix(word[i] + (i + 1) * G)))` over each token's little-endian words.
+
+    A sum, not a chain, so that tokens of any length take the same few array operations.
+    """
+    tokens = tokens.cast(pa.large_string())
+    if not len(tokens):
+        return np.zeros(0, np.uint64)
+    _, offset_buffer, data = tokens.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(tokens) + 1, 8 * tokens.offset)
+    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
+    padded = data[offsets[0] : offsets[-1]].to_pybytes() + bytes(8)
+    word_at = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+
+    if lengths.max() <= 8:
+        sums = mix((word_at[starts] & _LOW_BYTES[lengths]) + _GOLDEN)
+    else:
+        counts = np.maximum((lengths + 7) // 8, 1)
+        place = ranges(np.zeros_like(counts), counts)
+        left = np.minimum(np.repeat(lengths, counts) - 8 * place, 8)
+        words = word_at[np.repeat(starts, counts) + 8 * place] & _LOW_BYTES[left]
+        mixed = mix(words + (place + 1).astype(np.uint64) * _GOLDEN)
+        sums = np.add.reduceat(mixed, np.cumsum(counts) - counts)
+    return mix(sums + lengths.astype(np.uint64) * _GOLDEN)

@@ -1,0 +1,174 @@
+"""Multi-valued fields, from a list column, delimited text or a group of slot columns."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from aefs_rec.config.data import FieldConfig
+from aefs_rec.errors import UserError
+from aefs_rec.features.block import ranges
+from aefs_rec.features.cells import Cells, RowError, is_list, matches, whole
+from aefs_rec.features.columns import find_columns
+from aefs_rec.features.limits import MAX_FIELDS, MAX_LIST_LENGTH
+
+BRACKETED = r"\[.*\]"
+"""How JSON, Python and NumPy write a list into a text cell."""
+_BRACKETED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+)""")
+
+
+def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def list_places(lengths: NDArray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each value of the flattened lists: its row, and its place in that row."""
+    return np.repeat(np.arange(len(lengths)), lengths), ranges(np.zeros_like(lengths), lengths)
+
+
+def read_lists(field: FieldConfig, columns: Sequence[pa.ChunkedArray]) -> pa.LargeListArray:
+    """Each row's tokens without padding. Under `normal`, padding keeps its slot, as ""."""
+    if len(columns) > 1:
+        slots = [Cells.of(*pair) for pair in zip(field.sources, columns, strict=True)]
+        firsts = np.cumsum([0, *(len(slot.values) for slot in slots[:-1])], dtype=np.int32)
+        tokens = pa.concat_arrays([slot.tokens() for slot in slots])
+        indices = (np.stack([slot.indices for slot in slots], axis=1) + firsts).ravel()
+        lengths = np.full(len(columns[0]), len(slots))
+    else:
+        tokens, indices, lengths = _flatten(field, whole(columns[0]))
+
+    if field.padding is not None:
+        padding = Cells.of(field.name, pa.array([field.padding])).tokens()[0]
+        tokens = pc.if_else(pc.equal(tokens, padding), "", tokens)
+    if field.combiner != "normal":
+        indices, lengths = keep_values(~is_empty(tokens)[indices], indices, lengths)
+    if field.max_length:
+        indices, lengths = keep_values(list_places(lengths)[1] < field.max_length, indices, lengths)
+    if len(long := np.flatnonzero(lengths > MAX_LIST_LENGTH)):
+        raise RowError(
+            int(long[0]),
+            f"column {field.sources[0]!r} holds {lengths[long[0]]:,} values, over the limit of "
+            f"{MAX_LIST_LENGTH:,}. Set the field's max_length to keep the first ones.",
+        )
+    values = pa.DictionaryArray.from_arrays(indices, tokens, safe=False)
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
+
+
+def is_empty(tokens: pa.Array) -> NDArray[np.bool_]:
+    return pc.binary_length(tokens).to_numpy() == 0
+
+
+def keep_values(
+    keep: NDArray[np.bool_], values: NDArray, lengths: NDArray
+) -> tuple[NDArray, NDArray]:
+    """Flattened lists and their lengths, with only the marked values."""
+    if keep.all():
+        return values, lengths
+    kept_before = np.concatenate([[0], np.cumsum(keep)])
+    return values[keep], np.diff(kept_before[np.cumsum(lengths)], prepend=0)
+
+
+def _flatten(field: FieldConfig, column: pa.Array) -> tuple[pa.Array, NDArray, NDArray]:
+    """Distinct tokens, an index into them for each value, and each row's length."""
+    name = field.sources[0]
+    if is_list(column.type):
+        items, lengths = Cells.of(name, column.flatten()), list_lengths(column)
+    else:
+        cells = Cells.of(name, column)
+        floats = pa.types.is_floating(cells.values.type)
+        lists = _split_text(cells.tokens() if floats else cells.text(), field.separator or "|")
+        sizes = list_lengths(lists)
+        distinct, lengths = Cells.of(name, lists.flatten()), sizes[cells.indices]
+        positions = ranges((np.cumsum(sizes) - sizes)[cells.indices], lengths)
+        items = Cells(name, distinct.values, distinct.indices[positions])
+    try:
+        return items.tokens(), items.indices, lengths
+    except RowError as error:
+        raise RowError(int(list_places(lengths)[0][error.row]), error.problem) from None
+
+
+def _split_text(text: pa.Array, separator: str) -> pa.Array:
+    bracketed = matches(text, BRACKETED)
+    if bracketed.any():
+        # Rejoined by a control character, because an item may contain the separator.
+        joined = [
+            "\x1f".join(_items(cell[1:-1].replace("\n", " "), separator))
+            for cell in text.filter(bracketed).to_pylist()
+        ]
+        text = pc.replace_substring(text, separator, "\x1f")
+        text, separator = pc.replace_with_mask(text, pa.array(bracketed), pa.array(joined)), "\x1f"
+    return pc.split_pattern(text, separator)
+
+
+def _items(inside: str, separator: str) -> list[str]:
+    if "'" not in inside and '"' not in inside:
+        inside = inside.replace(separator, ",")
+        items = inside.split(",") if "," in inside else inside.split()
+        return ["" if item.strip() in ("null", "None", "nan") else item for item in items]
+    return [
+        (double or single).encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
+        or ("" if bare in ("null", "None", "nan") else bare)
+        for double, single, bare in _BRACKETED_ITEM.findall(inside)
+    ]
+
+
+class SplitColumns(NamedTuple):
+    table: pa.Table
+    groups: list[list[str]]
+    """The slot columns of each split column."""
+    user_columns: list[str]
+    item_columns: list[str]
+    """The slot columns that came from user and from item columns."""
+
+
+def split_multi_value(
+    table: pa.Table,
+    columns: Sequence[str],
+    separator: str = "|",
+    max_length: int | Sequence[int] | None = None,
+    padding: str | Sequence[str] = "missing",
+    user_columns: Sequence[str] = (),
+    item_columns: Sequence[str] = (),
+) -> SplitColumns:
+    """Replace each delimited column `name` by slot columns `name_1` to `name_L`.
+
+    As in LibRecommender, values lose their whitespace and case, duplicates and inner empty values
+    stay, and `L` defaults to the longest row. `max_length` and `padding` are one value, or one for
+    each column. `table` is anything that `pyarrow.table` accepts, such as a DataFrame; it is not
+    changed, and its other columns are passed on as they are.
+    """
+    table = pa.table(table)
+    limits = max_length if isinstance(max_length, Sequence) else [max_length] * len(columns)
+    pads = [padding] * len(columns) if isinstance(padding, str) else padding
+    if not len(columns) == len(limits) == len(pads):
+        raise UserError("max_length and padding take one value, or one for each column.")
+    if not separator:
+        raise UserError("The separator is empty.")
+    groups, users, items = [], [], []
+    for name, limit, pad in zip(columns, limits, pads, strict=True):
+        position = find_columns(table.column_names, [name])[name]
+        cells = Cells.of(name, table[position])
+        ends = f"(?:{re.escape(separator)}|\\s)+"
+        text = pc.replace_substring_regex(cells.text(), f"^{ends}|{ends}$", "")
+        lists = pc.split_pattern(pc.if_else(is_empty(text), None, text), separator)
+        values = pc.utf8_lower(pc.replace_substring_regex(lists.flatten(), r"[\s\pZ]+", ""))
+        sizes = list_lengths(lists)
+        width = int(sizes[cells.indices].max(initial=1)) if limit is None else limit
+        if not 1 <= width <= MAX_FIELDS:
+            raise UserError(f"{name!r} would get {width} slots; max_length is 1 to {MAX_FIELDS}.")
+        group = [f"{name}_{slot + 1}" for slot in range(width)]
+        if taken := sorted(set(group) & set(table.column_names)):
+            raise UserError(f"The table already has a column {taken[0]!r}.")
+        table = table.remove_column(position)
+        for slot, slot_name in enumerate(group):
+            chosen = values.take(pa.array(np.cumsum(sizes) - sizes + slot, mask=sizes <= slot))
+            column = chosen.fill_null(pad).take(cells.indices)
+            table = table.add_column(position + slot, slot_name, column)
+        groups.append(group)
+        users += group if name in user_columns else []
+        items += group if name in item_columns else []
+    return SplitColumns(table, groups, users, items)
