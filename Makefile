@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+# TorchX starts whichever torchrun is on the path.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: setup train test lint dist
+
+setup: $(READY)
+
+$(READY): setup.cfg setup.py
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+train: $(READY)
+	$(BIN)/torchx run dist.ddp -j 1x2 aefs_rec/train.py $(FLAGS)
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dist: $(READY)
+	rm -rf dist build
+	AEFS_FBGEMM=wheel $(BIN)/python -m build --outdir dist --wheel .
+	if $(BIN)/python -m pip show --quiet fbgemm-gpu-cpu; then \
+		$(BIN)/python -m build --outdir dist --wheel packaging/fbgemm-gpu; fi

@@ -1,0 +1,3 @@
+from aefs_rec.cli.main import main
+
+main()

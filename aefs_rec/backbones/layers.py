@@ -1,0 +1,116 @@
+"""The layers that backbones share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.vectors import Vectors
+from aefs_rec.ranks import sum_over_ranks
+
+Parts = Sequence[Vectors]
+"""A backbone's input. A field's embedding is its vectors in all parts, end to end."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    fields: int
+    widths: tuple[int, ...]
+    """One for each part."""
+
+    @property
+    def width(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def size(self) -> int:
+        return self.fields * self.width
+
+
+def dense(parts: Parts) -> Tensor:
+    """[samples, fields, width]"""
+    return torch.cat([part.dense() for part in parts], 2) if len(parts) > 1 else parts[0].dense()
+
+
+def pairwise_products(parts: Parts) -> Tensor:
+    """[samples]: the sum of the dot products of all pairs of fields."""
+    halves = [part.sum().square().sum(1) - part.square_sum() for part in parts]
+    return 0.5 * torch.stack(halves).sum(0)
+
+
+class FieldLinear(nn.Module):
+    """A linear layer over all embeddings, which never has to lay them side by side."""
+
+    def __init__(self, shape: Shape, outputs: int) -> None:
+        super().__init__()
+        bound = (6 / (shape.size + outputs)) ** 0.5
+        self.weights = nn.ParameterList(
+            torch.empty(shape.fields, width, outputs).uniform_(-bound, bound)
+            for width in shape.widths
+        )
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, parts: Parts) -> Tensor:
+        total = parts[0].linear(self.weights[0])
+        for index in range(1, len(parts)):
+            total += parts[index].linear(self.weights[index])
+        return total.add_(self.bias)
+
+
+class BatchNorm(nn.Module):
+    """Normalises the last dimension over all ranks' rows; PyTorch's does that on CUDA only."""
+
+    mean: Tensor
+    variance: Tensor
+    batches: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("variance", torch.ones(channels))
+        self.register_buffer("batches", torch.zeros(()))
+
+    def forward(self, values: Tensor) -> Tensor:
+        mean, variance = self._measure(values) if self.training else (self.mean, self.variance)
+        scale = self.weight * torch.rsqrt(variance + 1e-5)
+        return torch.addcmul(self.bias - mean * scale, values, scale)
+
+    def _measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        rows = values.flatten(0, -2).float()
+        totals = sum_over_ranks(torch.cat([rows.sum(0), rows.new_full((1,), len(rows))]))
+        count = totals[-1].detach()
+        mean = totals[:-1] / count
+        variance = sum_over_ranks((rows - mean).square().sum(0)) / count
+        with torch.no_grad():
+            # The first batches replace the initial statistics, which are far from an embedding's.
+            rate = self.batches.add_(1).reciprocal().clamp(min=0.1)
+            self.mean.lerp_(mean, rate)
+            self.variance.lerp_(variance, rate)
+        return mean, variance
+
+
+def xavier_linear(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.xavier_uniform_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Tower(nn.Sequential):
+    """An MLP after its first linear layer: [samples, hidden[0]] to [samples]."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        for inputs, outputs in pairwise((*config.hidden, 1)):
+            if config.batch_norm:
+                self.append(BatchNorm(inputs))
+            self.append(nn.ReLU())
+            if config.dropout:
+                self.append(nn.Dropout(config.dropout))
+            self.append(xavier_linear(inputs, outputs))
+        self.append(nn.Flatten(0))

@@ -1,0 +1,47 @@
+"""The `aefs` command. Each subcommand is a module, imported only when it runs."""
+
+import logging
+import os
+import sys
+import time
+from importlib import import_module, metadata
+
+from aefs_rec.errors import UserError
+
+COMMANDS = {
+    "init": "Draft a config from a data file",
+    "train": "Train a model, or resume its run",
+    "evaluate": "Measure a model on labelled rows",
+    "predict": "Score rows",
+}
+USAGE = "\n".join(
+    [
+        "usage: aefs COMMAND [--help] ...\n",
+        *(f"  {name:10} {summary}" for name, summary in COMMANDS.items()),
+    ]
+)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(metadata.version("aefs-rec") if command == "--version" else USAGE)
+        return
+    logger = logging.getLogger("aefs_rec")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    try:
+        if command not in COMMANDS:
+            raise UserError(f"There is no command {command!r}.\n{USAGE}")
+        import_module(f"aefs_rec.cli.{command}").main(rest)
+    except UserError as error:
+        if not is_first_rank():
+            time.sleep(10)  # if rank 0 has the same error, it reports it and the job ends
+        print(f"aefs: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

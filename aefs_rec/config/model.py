@@ -1,0 +1,57 @@
+"""The `[model]` section: what selects the fields, and what predicts from them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from aefs_rec.config.section import Count, Positive, Section, Share, Weight
+
+MethodName = Literal["aefs", "none", "static", "random"]
+ControllerName = Literal["gain", "adafs", "mvfs"]
+BackboneName = Literal["mlp", "deepfm", "dcn", "dcnv2", "fm", "autoint"]
+# FBGEMM's kernels take rows of up to 2,048 values.
+Width = Annotated[int, Meta(ge=1, le=2048)]
+Layers = Annotated[tuple[Annotated[int, Meta(ge=1, le=16384)], ...], Meta(min_length=1)]
+
+
+class ModelConfig(Section, frozen=True):
+    """Field selection and the network."""
+
+    method: MethodName = "aefs"
+    """aefs selects for each sample; none, static and random are its controls."""
+    controller: ControllerName = "gain"
+    """What scores the fields for AEFS. adafs and mvfs give the published method."""
+    backbone: BackboneName = "mlp"
+    """The network over the embeddings."""
+    dim: Width = 32
+    """Width of the main tables."""
+    aux_dim: Width = 4
+    """Width of the auxiliary tables."""
+    hidden: Layers = (128, 64)
+    """The backbone's layer widths."""
+    interaction_layers: Positive = 3
+    """Cross layers of DCN and DCNv2, or attention layers of AutoInt."""
+    dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    """Dropout after each hidden layer."""
+    batch_norm: bool = False
+    """Normalise hidden layers, and the published method's embeddings, over all ranks' rows."""
+    keep: Share = 0.5
+    """Share of the fields selected for each sample."""
+    budget: Share | None = None
+    """Select by cost instead: the share of a step's distinct main rows that may be fetched."""
+    pinned: tuple[str, ...] = ()
+    """Fields that are always selected. They count towards keep or budget."""
+    fill: bool = True
+    """Give the backbone every field's auxiliary row too, so that no field is lost."""
+    warmup_steps: Count | None = None
+    """Steps of random selection that measure the fields. Without it, a part of the first epoch."""
+    pretrain_epochs: Count = 0
+    """Published method: epochs on all fields before selection starts."""
+    reweight: bool = True
+    """Published method: divide the selected scores by their sum."""
+    embedding_alignment: Weight = 1.0
+    """Published method: weight of the embedding alignment loss."""
+    prediction_alignment: Weight = 1.0
+    """Published method: weight of the prediction alignment loss."""
+    aux_backbone: BackboneName | None = None
+    """Published method: the auxiliary model's backbone. Without it, the main one's kind."""

@@ -1,0 +1,54 @@
+"""The `[train]` section: the optimizers, the schedule and the machinery."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from aefs_rec.config.section import Count, Positive, Rate, Section, Weight
+
+TableOptimizer = Literal["rowwise-adagrad", "adagrad", "sgd", "adam"]
+DeviceName = Literal["auto", "cpu", "cuda"]
+Precision = Literal["float32", "bfloat16"]
+
+
+class TrainConfig(Section, frozen=True):
+    """Optimisation and its schedule."""
+
+    batch_size: Positive | None = None
+    """Rows per step over all ranks. Without it, chosen from the number of training rows."""
+    epochs: Positive = 10
+    """Most passes over the training rows."""
+    max_steps: Positive | None = None
+    """Most steps."""
+    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    """Seed of the initial weights and of the order of the rows."""
+    patience: Count = 3
+    """Stop after this many validations without a better log loss. 0 never stops early."""
+    validations_per_epoch: Positive = 4
+    """How often the model is validated, and kept if it is the best so far."""
+    checkpoint_every: Positive = 5000
+    """Steps between checkpoints."""
+    learning_rate: Rate = 2e-3
+    """Adam's rate for everything but the tables."""
+    weight_decay: Weight = 0.0
+    """L2 penalty on everything but the tables."""
+    averaging: Annotated[float, Meta(ge=0, lt=1)] = 0.99
+    """Decay of the running average of the dense weights, which is what scores rows. 0 is off."""
+    table_optimizer: TableOptimizer = "rowwise-adagrad"
+    """The tables' fused optimizer. adam needs a GPU."""
+    table_learning_rate: Rate = 0.05
+    """The tables' rate. Their gradients are summed over a batch, not averaged."""
+    table_eps: Rate = 0.1
+    """Added to the root of a row's squared gradients; it holds back rarely seen rows."""
+    table_init: Literal["small", "xavier"] = "small"
+    """Initial rows: uniform within 0.01, or Xavier's bound for the whole id space."""
+    pipeline: Literal["exact", "stale", "off"] = "exact"
+    """exact prepares later batches meanwhile; stale also selects one step early."""
+    device: DeviceName = "auto"
+    """auto uses CUDA where there is a GPU."""
+    precision: Precision = "float32"
+    """Precision of the backbone's matrix products."""
+    wire_precision: Precision = "float32"
+    """Precision in which rows and their gradients cross between ranks."""
+    timeout: Positive = 600
+    """Seconds that a rank waits for the others before it ends the job."""

@@ -1,0 +1,121 @@
+"""One vector for each sample and field, behind the few operations that backbones need."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from aefs_rec.embedding.incidence import Incidence
+
+# Below this many samples, one product for all fields beats a product for each.
+FEW_SAMPLES = 48
+
+
+class Vectors(Protocol):
+    """Stands for a [samples, fields, width] tensor."""
+
+    def linear(self, weight: Tensor) -> Tensor:
+        """[samples, outputs], by a [fields, width, outputs] weight."""
+
+    def sum(self) -> Tensor:
+        """[samples, width]: the sum over the fields."""
+
+    def square_sum(self) -> Tensor:
+        """[samples]: the sum of all squares."""
+
+    def dense(self) -> Tensor:
+        """The tensor itself."""
+
+    def scaled(self, gates: Tensor) -> "Vectors":
+        """Each vector times its gate in [samples, fields]."""
+
+
+@dataclass(frozen=True)
+class DenseVectors:
+    """Vectors that are held as they are."""
+
+    values: Tensor
+
+    def linear(self, weight: Tensor) -> Tensor:
+        return self.values.flatten(1) @ weight.flatten(0, 1)
+
+    def sum(self) -> Tensor:
+        return self.values.sum(1)
+
+    def square_sum(self) -> Tensor:
+        return self.values.square().sum((1, 2))
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def scaled(self, gates: Tensor) -> "DenseVectors":
+        return DenseVectors(self.values * gates.unsqueeze(2))
+
+
+@dataclass(frozen=True)
+class DistinctVectors:
+    """Vectors that are held once for each distinct row. A slot without a row is zero."""
+
+    rows: Tensor
+    """Grouped by field."""
+    field_sizes: list[int]
+    """The number of rows of each field."""
+    slots: Incidence
+    weights: Tensor | None
+    """[samples * fields]"""
+
+    def linear(self, weight: Tensor) -> Tensor:
+        fields = len(self.field_sizes)
+        # A GPU spends longer launching a product for each field than multiplying the duplicates.
+        if self.rows.is_cuda or len(self.slots.slot_offsets) <= FEW_SAMPLES * fields:
+            return DenseVectors(self.dense()).linear(weight)
+        projected = _ProjectByField.apply(self.rows, weight, self.field_sizes)
+        return self.slots.sum(projected, self.weights, fields)
+
+    def sum(self) -> Tensor:
+        return self.slots.sum(self.rows, self.weights, len(self.field_sizes))
+
+    def square_sum(self) -> Tensor:
+        squares = self.rows.square().sum(1, keepdim=True)
+        weights = None if self.weights is None else self.weights.square()
+        return self.slots.sum(squares, weights, len(self.field_sizes)).squeeze(1)
+
+    def dense(self) -> Tensor:
+        vectors = self.slots.sum(self.rows, self.weights)
+        return vectors.view(-1, len(self.field_sizes), self.rows.shape[1])
+
+    def scaled(self, gates: Tensor) -> "DistinctVectors":
+        gates = gates.flatten()
+        return replace(self, weights=gates if self.weights is None else self.weights * gates)
+
+
+class _ProjectByField(torch.autograd.Function):
+    """Each field's rows times that field's matrix, written in place with no graph for each."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.sizes = sizes
+        projected = rows.new_empty(len(rows), weight.shape[2])
+        for part, matrix, out in zip(
+            rows.split(sizes), weight.unbind(), projected.split(sizes), strict=True
+        ):
+            torch.mm(part, matrix, out=out)
+        return projected
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        rows, weight = ctx.saved_tensors
+        of_rows, of_weight = rows.new_empty(rows.shape), weight.new_empty(weight.shape)
+        for incoming, part, matrix, of_part, of_matrix in zip(
+            gradient.split(ctx.sizes),
+            rows.T.split(ctx.sizes, dim=1),
+            weight.mT.unbind(),
+            of_rows.split(ctx.sizes),
+            of_weight.unbind(),
+            strict=True,
+        ):
+            torch.mm(incoming, matrix, out=of_part)
+            torch.mm(part, incoming, out=of_matrix)
+        return of_rows, of_weight, None

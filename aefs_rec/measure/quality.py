@@ -1,0 +1,75 @@
+"""Exact quality figures, from every row's score."""
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+
+
+class Quality(Struct, frozen=True):
+    """A figure is None where the rows do not define it, such as AUC on one class."""
+
+    rows: int
+    auc: float | None
+    logloss: float
+    normalized_entropy: float | None
+    """Log loss over that of always predicting these rows' click rate."""
+    calibration: float | None
+    """Mean predicted rate over the true rate."""
+    user_auc: float | None
+    """Mean AUC within the users who have both labels, weighted by their rows."""
+
+
+def sigmoid(logits: Floats) -> NDArray[np.float64]:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+
+
+def measure_quality(
+    logits: Floats,
+    labels: Floats,
+    weights: Floats | None = None,
+    users: NDArray[np.int64] | None = None,
+) -> Quality:
+    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
+    logits = logits.astype(np.float64)
+    logloss = float(np.average(np.logaddexp(0, logits) - labels * logits, weights=weights))
+    rate = float(np.average(labels, weights=weights))
+    mixed = 0 < rate < 1
+    entropy = -float(rate * np.log(rate) + (1 - rate) * np.log1p(-rate)) if mixed else None
+    return Quality(
+        rows=len(labels),
+        auc=auc(logits, labels, weights),
+        logloss=logloss,
+        normalized_entropy=logloss / entropy if entropy else None,
+        calibration=float(np.average(sigmoid(logits), weights=weights)) / rate if rate else None,
+        user_auc=None if users is None else auc(logits, labels, weights, users),
+    )
+
+
+def auc(
+    scores: Floats,
+    labels: NDArray[np.number],
+    weights: Floats | None = None,
+    groups: NDArray[np.int64] | None = None,
+) -> float | None:
+    """The chance that a positive outscores a negative of its group; a tie counts half."""
+    weights = np.ones(len(scores)) if weights is None else weights
+    order = scores.argsort() if groups is None else np.lexsort((scores, groups))
+    starts_group = np.zeros(len(order), dtype=bool)
+    starts_group[0] = True
+    if groups is not None:
+        starts_group[1:] = np.diff(groups[order]) != 0
+    ties = np.flatnonzero(starts_group | np.append(True, np.diff(scores[order]) != 0))
+    positives = np.add.reduceat((weights * labels)[order], ties)
+    negatives = np.add.reduceat((weights * (1 - labels))[order], ties)
+    firsts = np.flatnonzero(starts_group[ties])
+    below = negatives.cumsum() - negatives
+    below -= np.repeat(below[firsts], np.diff(firsts, append=len(ties)))
+    wins = np.add.reduceat(positives * (below + negatives / 2), firsts)
+    positives, negatives = np.add.reduceat(positives, firsts), np.add.reduceat(negatives, firsts)
+    mixed = positives * negatives > 0
+    if not mixed.any():
+        return None
+    aucs = wins[mixed] / (positives * negatives)[mixed]
+    return float(np.average(aucs, weights=(positives + negatives)[mixed]))

@@ -1,0 +1,116 @@
+"""The sharded main and auxiliary tables: fetch rows, then apply their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embedding_types import KJTList
+
+from aefs_rec.config.training import TrainConfig
+from aefs_rec.parallel.plan import TABLE, RowWiseSharder, meta_collections, plan_tables
+from aefs_rec.parallel.routing import Request, Router
+from aefs_rec.parallel.world import World
+
+SMALL_INIT = 0.01
+INIT_BLOCK = 1 << 14
+FEWEST_ROWS = 4096  # so that every rank owns some, however small the data
+
+
+class Tables:
+    """One `EmbeddingBagCollection` for each width, all cut into the same ranges of rows."""
+
+    def __init__(
+        self, rows: int, widths: dict[str, int], config: TrainConfig, world: World
+    ) -> None:
+        rows = max(rows, FEWEST_ROWS)
+        self.rows, self.widths, self._world = rows, widths, world
+        self.wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
+        plan = plan_tables(rows, widths, config, world)
+        self.sharded = DistributedModelParallel(
+            meta_collections(rows, widths),
+            device=world.device,
+            plan=plan,
+            sharders=[RowWiseSharder(config)],
+            init_data_parallel=False,
+        )
+        shards = plan.get_plan_for_module("main")[TABLE].sharding_spec.shards
+        starts = [shard.shard_offsets[0] for shard in shards]
+        self.first_row = starts[world.rank]
+        self.router = Router(world, rows, starts)
+        self._initialise(config)
+
+    def shard(self, name: str) -> Tensor:
+        """This rank's rows of one table, in place."""
+        return self.sharded.module[name].embedding_bags[TABLE].weight.data
+
+    def state(self) -> dict[str, Any]:
+        """The weights, in place, as `torch.distributed.checkpoint` takes them."""
+        return dict(self.sharded.state_dict())
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return self.sharded.fused_optimizer.state_dict()["state"]
+
+    def fetch(self, name: str, request: Request) -> "Fetch":
+        """Read this shard's part of a request and start sending it. Collective."""
+        count = len(request.local_rows)
+        offsets = torch.arange(count + 1, device=self._world.device)
+        bags = KeyedJaggedTensor(
+            [TABLE],
+            request.local_rows,
+            lengths=offsets.diff(),
+            offsets=offsets,
+            stride=count,
+            length_per_key=[count],
+            offset_per_key=[0, count],
+        )
+        collection = self.sharded.module[name]
+        if count:
+            (owned,) = collection.compute(collection.create_context(), KJTList([bags]))
+        else:
+            owned = self.shard(name)[:0]
+        return Fetch(self, request, owned, self.widths[name])
+
+    def _initialise(self, config: TrainConfig) -> None:
+        """Draw rows in fixed blocks, so that they do not depend on the number of ranks."""
+        for table, (name, width) in enumerate(self.widths.items()):
+            bound = SMALL_INIT if config.table_init == "small" else (6 / (self.rows + width)) ** 0.5
+            shard = self.shard(name)
+            end = self.first_row + len(shard)
+            for start in range(self.first_row // INIT_BLOCK * INIT_BLOCK, end, INIT_BLOCK):
+                generator = np.random.default_rng([config.seed, table, start])
+                first, last = max(start, self.first_row), min(start + INIT_BLOCK, end)
+                block = generator.random((last - start, shard.shape[1]), dtype=np.float32)
+                values = torch.from_numpy(block[first - start :]).sub_(0.5).mul_(2 * bound)
+                shard[first - self.first_row : last - self.first_row] = values
+
+
+class Fetch:
+    """Rows on their way to this rank. Their table changes only when asked to."""
+
+    def __init__(self, tables: Tables, request: Request, owned: Tensor, width: int) -> None:
+        self._tables, self._request, self._owned, self._width = tables, request, owned, width
+        outgoing = owned.detach()[:, :width].to(tables.wire_dtype).contiguous()
+        self._arrival = tables.router.answer(request, outgoing)
+
+    def wait(self) -> Tensor:
+        """One row for each requested id: a leaf, which needs a gradient if any are recorded."""
+        return self._arrival().float().requires_grad_(torch.is_grad_enabled())
+
+    def send_gradient(self, gradient: Tensor) -> Callable[[], None]:
+        """Start sending the rows' gradient. The result waits, and runs the fused optimizer."""
+        tables, owned = self._tables, self._owned
+        arrival = tables.router.give_back(self._request, gradient.to(tables.wire_dtype))
+
+        def update() -> None:
+            incoming = arrival().float()
+            if padding := owned.shape[1] - self._width:
+                incoming = F.pad(incoming, (0, padding))
+            if len(owned):
+                owned.backward(incoming.contiguous())
+
+        return update

@@ -1,0 +1,51 @@
+"""The default AEFS: a controller predicts, from the auxiliary rows, each main row's gain."""
+
+import torch
+from torch import Tensor, nn
+
+from aefs_rec.backbones.layers import xavier_linear
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.batch import Batch
+from aefs_rec.features.schema import Schema
+from aefs_rec.selection.at_random import AtRandom
+from aefs_rec.selection.method import Choice
+from aefs_rec.selection.static import Static
+
+HIDDEN = 32
+EXPLORATION = 0.3
+GAIN_CLIP = 10.0
+INPUT_SCALE = 10.0
+
+
+class Adaptive(Static):
+    """Learns each sample's departure from the static ranking, as a logarithm of a ratio."""
+
+    probing = AtRandom.probing  # the fields are measured throughout, not only in the warm-up
+
+    def __init__(self, schema: Schema, config: ModelConfig) -> None:
+        super().__init__(schema, config, aux=True)
+        output = xavier_linear(HIDDEN, len(schema))
+        nn.init.zeros_(output.weight)
+        self.controller = nn.Sequential(
+            nn.Flatten(), xavier_linear(len(schema) * config.aux_dim, HIDDEN), nn.ReLU(), output
+        )
+
+    def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
+        assert aux is not None
+        with torch.set_grad_enabled(self.probing):
+            departures = self.controller(aux.detach() * INPUT_SCALE)
+        worth = self.mean_gain.log() + departures.detach()
+        if self.probing:
+            self.quota.calibrate(worth, batch, self.tracking_rate)
+        if self.warming_up:
+            worth = self.gumbel(batch)
+        elif self.training:
+            worth.add_(self.gumbel(batch), alpha=EXPLORATION)
+        return Choice(self.quota(worth, batch), departures)
+
+    def learn(self, gains: Tensor, choice: Choice) -> Tensor:
+        assert choice.scores is not None
+        super().learn(gains, choice)
+        ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
+        # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.
+        return ((choice.scores.exp() - ratios * choice.scores) * choice.mask).sum()

@@ -1,0 +1,84 @@
+"""AEFS as published (Hu et al., "Adaptive Early Feature Selection", Algorithm 1)."""
+
+import torch
+from torch import Tensor, nn
+
+from aefs_rec.backbones import BACKBONES
+from aefs_rec.backbones.layers import BatchNorm, Shape, xavier_linear
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.batch import Batch
+from aefs_rec.embedding.vectors import DenseVectors, Vectors
+from aefs_rec.errors import UserError
+from aefs_rec.features.schema import Schema
+from aefs_rec.selection.controllers import CONTROLLERS
+from aefs_rec.selection.method import Choice, Method, summed_log_loss
+from aefs_rec.selection.quota import TopK
+
+
+class Published(Method):
+    """An auxiliary model scores the fields, and is pulled towards the main one by two losses.
+
+    Where the paper is silent this follows the authors' code: a field keeps its position, skipped
+    slots count in the normalisation, and the alignment losses move only the auxiliary side.
+    """
+
+    trained_steps: Tensor
+
+    def __init__(self, schema: Schema, config: ModelConfig) -> None:
+        super().__init__(schema, config, aux=True)
+        if config.budget is not None:
+            raise UserError(f"model.budget needs model.controller gain, not {config.controller}.")
+        fields, width = len(schema), config.aux_dim
+        self.quota = TopK(schema, config)
+        self.controller = CONTROLLERS[config.controller](fields, width, config.dropout)
+        self.aux_backbone = BACKBONES[config.aux_backbone or config.backbone](
+            Shape(fields, (width,)), config
+        )
+        self.widen = xavier_linear(width, config.dim)
+        self.aux_norm = BatchNorm(width) if config.batch_norm else nn.Identity()
+        self.main_norm = BatchNorm(config.dim) if config.batch_norm else nn.Identity()
+        self.register_buffer("trained_steps", torch.zeros(()))
+
+    @property
+    def warmup_steps(self) -> int:
+        wanted = self.config.pretrain_epochs * self.clock.steps_per_epoch
+        return min(wanted, self.clock.total_steps // 2)
+
+    def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
+        assert aux is not None
+        aux = self.aux_norm(aux)
+        if self.training:
+            if self.clock.step < self.warmup_steps:
+                return Choice(None, aux=aux)
+            self.trained_steps.fill_(self.clock.step - self.warmup_steps)
+        scores = self.controller(aux, self.trained_steps)
+        mask = self.quota(scores.detach(), batch)
+        weights = scores * mask
+        if self.config.reweight:
+            weights = weights / weights.sum(1, keepdim=True)
+        return Choice(mask, weights, aux)
+
+    def forward(
+        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        assert choice.aux is not None
+        narrow: Vectors = DenseVectors(choice.aux)
+        if self.config.batch_norm:
+            main = DenseVectors(self.main_norm(main.dense()))
+        if choice.scores is not None:
+            main, narrow = main.scaled(choice.scores), narrow.scaled(choice.scores)
+        logits = self.predict([main])
+        if not self.training:
+            return logits, None
+        aux_logits = self.aux_backbone([narrow]).float() + self.prior
+        errors = (self.widen(narrow.dense()) - main.dense().detach()).square().mean(2)
+        if choice.mask is None:
+            embedding_error = errors.mean(1).sum()
+        else:
+            embedding_error = (errors * choice.mask).sum() / self.quota.k
+        prediction_error = (aux_logits.sigmoid() - logits.detach().sigmoid()).square().sum()
+        return logits, (
+            summed_log_loss(aux_logits, batch)
+            + self.config.embedding_alignment * embedding_error
+            + self.config.prediction_alignment * prediction_error
+        )

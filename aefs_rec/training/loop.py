@@ -1,0 +1,170 @@
+"""A whole run: epochs, validation, the best model, checkpoints and the closing figures."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+import msgspec
+
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.features.block import Block
+from aefs_rec.measure.quality import Quality
+from aefs_rec.measure.selection import Selection, paper_savings
+from aefs_rec.selection.method import Clock
+from aefs_rec.training.evaluation import SCORING_ROWS, evaluate
+from aefs_rec.training.monitor import Monitor
+from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.progress import Progress
+from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.snapshots import Snapshots
+
+logger = logging.getLogger(__name__)
+
+
+def model_state(pipeline: Pipeline) -> dict[str, Any]:
+    """What scoring needs, in place."""
+    return {"tables": pipeline.tables.state(), "dense": pipeline.method.state_dict()}
+
+
+def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iterator[Block]:
+    """This rank's share of every batch from `first_step` on, epoch after epoch."""
+    settings, world = pipeline.config.train, pipeline.world
+    assert settings.batch_size is not None
+    first_epoch, done = divmod(first_step, math.ceil(data.rows["train"] / settings.batch_size))
+    for epoch in count(first_epoch):
+        yield from data.batches(
+            "train",
+            settings.batch_size,
+            rank=world.rank,
+            world_size=world.size,
+            shuffle_seed=settings.seed << 20 | epoch,
+            start_row=done * settings.batch_size if epoch == first_epoch else 0,
+        )
+
+
+class Trainer:
+    """Every rank runs the same trainer, and takes the same decisions."""
+
+    def __init__(self, pipeline: Pipeline, data: Prepared, folder: RunFolder) -> None:
+        self.pipeline, self.data, self.folder = pipeline, data, folder
+        self.settings = settings = pipeline.config.train
+        assert settings.batch_size is not None
+        per_epoch = math.ceil(data.rows["train"] / settings.batch_size)
+        self.last_step = min(settings.epochs * per_epoch, settings.max_steps or 2**63)
+        self.checkpoints = Snapshots(folder.checkpoints, pipeline.world)
+        self.models = Snapshots(folder.models, pipeline.world)
+        self.progress = Progress(planned_steps=self.last_step)
+        self._saved_step: int | None = None
+        self._saved_best: int | None = None
+        pipeline.method.start_from(data.positive_rate)
+        self._resume()
+        pipeline.method.clock = Clock(
+            self.progress.step, per_epoch, self.progress.planned_steps, settings.seed
+        )
+
+    def run(self) -> dict[str, Any]:
+        """Train to the end, and return the metrics of the best model."""
+        progress = self.progress
+        with Monitor(self.folder, self.pipeline.world, progress, self.last_step) as monitor:
+            if not self._finished():
+                self._train(monitor)
+        self._checkpoint()
+        best = progress.best
+        assert best is not None
+        self.models.load(best.step, model_state(self.pipeline))
+        return self._metrics(*self._evaluate("test"))
+
+    def _train(self, monitor: Monitor) -> None:
+        progress = self.progress
+        blocks = training_blocks(self.data, self.pipeline, progress.step)
+        started = time.perf_counter()
+        for step in self.pipeline.train(islice(blocks, self.last_step - progress.step)):
+            progress.add(step, time.perf_counter() - started)
+            monitor.stepped(step)
+            if self._validation_due():
+                self._validate()
+                monitor.validated()
+                if self._finished():
+                    return
+            if progress.step % self.settings.checkpoint_every == 0:
+                self._checkpoint()
+            started = time.perf_counter()
+
+    def _finished(self) -> bool:
+        progress = self.progress
+        return progress.step >= self.last_step or progress.out_of_patience(self.settings.patience)
+
+    def _validation_due(self) -> bool:
+        method, step = self.pipeline.method, self.progress.step
+        times, per_epoch = self.settings.validations_per_epoch, method.clock.steps_per_epoch
+        on_schedule = step * times // per_epoch > (step - 1) * times // per_epoch
+        return step == self.last_step or (on_schedule and step > method.warmup_steps)
+
+    def _validate(self) -> None:
+        progress = self.progress
+        with self.pipeline.optimizer.averaged():
+            progress.add_validation(self._evaluate("valid")[0])
+            if progress.best is progress.validations[-1]:
+                self.models.save(progress.step, model_state(self.pipeline))
+                # The last checkpoint's best model stays until a later checkpoint replaces it.
+                self.models.keep_only([progress.step, self._saved_best])
+
+    def _evaluate(self, split: str) -> tuple[Quality, Selection]:
+        world = self.pipeline.world
+        rows = SCORING_ROWS * world.size
+        blocks = self.data.batches(split, rows, rank=world.rank, world_size=world.size)
+        return evaluate(self.pipeline, blocks)
+
+    def _training_state(self) -> dict[str, Any]:
+        return model_state(self.pipeline) | {
+            "table_optimizer": self.pipeline.tables.optimizer_state(),
+            "dense_optimizer": self.pipeline.optimizer.state(),
+        }
+
+    def _checkpoint(self) -> None:
+        progress = self.progress
+        if progress.step != self._saved_step:
+            self.checkpoints.save(
+                progress.step, self._training_state(), msgspec.json.encode(progress)
+            )
+            self._discard_all_but_checkpoint()
+
+    def _resume(self) -> None:
+        if (step := self.checkpoints.latest()) is not None:
+            notes = self.checkpoints.load(step, self._training_state())
+            self.progress = msgspec.json.decode(notes, type=Progress)
+            logger.info("Resuming %s from step %d.", self.folder.path, step)
+        self._discard_all_but_checkpoint()
+
+    def _discard_all_but_checkpoint(self) -> None:
+        best = self.progress.best
+        self._saved_step, self._saved_best = self.progress.step, best.step if best else None
+        self.checkpoints.keep_only([self._saved_step])
+        self.models.keep_only([self._saved_best])
+
+    def _metrics(self, test: Quality, selection: Selection) -> dict[str, Any]:
+        progress, pipeline = self.progress, self.pipeline
+        assert progress.best is not None
+        return {
+            "world_size": pipeline.world.size,
+            "device": pipeline.world.device.type,
+            "steps": progress.step,
+            "best_step": progress.best.step,
+            "samples": progress.samples,
+            "samples_per_second": progress.samples / progress.seconds,
+            "data": {"rows": self.data.rows, "table_rows": self.data.schema.total_rows},
+            "valid": progress.best.valid,
+            "test": test,
+            "cost": paper_savings(selection, pipeline.tables.widths)
+            | {
+                "main_ids_per_step": progress.main_ids / progress.step,
+                "main_rows_per_step": progress.main_rows / progress.step,
+                "all_rows_per_step": progress.all_rows / progress.step,
+                "bytes_per_step": progress.bytes_sent / progress.step,
+            },
+            "selection": selection,
+            "validations": progress.validations,
+        }

@@ -1,0 +1,181 @@
+"""A step: auxiliary rows, selection, the selected main rows, the model, and the updates."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+
+import torch
+from torch import Tensor
+
+from aefs_rec.config.run import Config
+from aefs_rec.embedding.lookup import Lookup
+from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block
+from aefs_rec.features.schema import Schema
+from aefs_rec.measure.phases import Phases
+from aefs_rec.parallel.dense import DenseOptimizer
+from aefs_rec.parallel.routing import Request
+from aefs_rec.parallel.tables import Fetch, Tables
+from aefs_rec.parallel.world import World
+from aefs_rec.selection import METHODS
+from aefs_rec.selection.method import Choice, summed_log_loss
+from aefs_rec.training.loader import Loaded, Loader
+
+
+@dataclass(frozen=True)
+class Step:
+    """One training step, summed over the ranks."""
+
+    loss: float
+    samples: float
+    main_ids: float
+    main_rows: float
+    all_rows: float
+    """What `main_rows` would be without selection."""
+    bytes_sent: float
+    """Ids, rows and row gradients that went to another rank."""
+    stop_requests: float
+
+
+@dataclass(frozen=True)
+class Scored:
+    block: Block
+    logits: Tensor
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class _Selected:
+    loaded: Loaded
+    choice: Choice
+    lookup: Lookup
+    request: Request
+    """`lookup` and `request` are narrowed to the chosen slots."""
+    aux: Tensor | None
+    fetched: list[tuple[Fetch, Tensor]]
+
+
+class Pipeline:
+    """Owns a model and its tables. Every method is collective."""
+
+    def __init__(self, schema: Schema, config: Config, world: World) -> None:
+        self.schema, self.config, self.world = schema, config, world
+        torch.manual_seed(config.train.seed)  # every rank builds the same weights
+        self.method = METHODS[config.model.method](schema, config.model).to(world.device)
+        self.tables = Tables(schema.total_rows, self.method.table_widths, config.train, world)
+        self.optimizer = DenseOptimizer(self.method, config.train, world)
+        self.phases = Phases()
+        self.stop_requested = False
+        """Set on any rank, it shows in the next `Step` on all of them."""
+        ahead = config.train.pipeline != "off"
+        self._load = Loader(schema, self.tables.router, world.device, ahead)
+
+    def close(self) -> None:
+        self._load.close()
+
+    def train(self, blocks: Iterator[Block]) -> Iterator[Step]:
+        """One update for each block, counted on the method's clock."""
+        router, batches = self.tables.router, self._timed_loads(blocks)
+        stale = self.config.train.pipeline == "stale"
+        pairs = pairwise(chain(batches, [None])) if stale else ((one, None) for one in batches)
+        early = None
+        for loaded, following in pairs:
+            assert loaded is not None
+            clock, sent = self.method.clock, router.bytes_sent
+            if not self.method.training:
+                self.method.train()
+            if self.config.model.dropout:  # a resumed run then needs no random state
+                torch.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
+            selected = early or self._select(loaded)
+            with self.phases("main lookup"):
+                main = self.tables.fetch("main", selected.request)
+            later = replace(clock, step=clock.step + 1)
+            if following is not None:  # while the main rows travel, and one update early
+                self.method.clock = later
+                early = self._select(following)
+                self.method.clock = clock
+            step = self._update(selected, main, sent)
+            self.method.clock = later
+            yield step
+
+    @torch.no_grad()
+    def score(self, blocks: Iterator[Block]) -> Iterator[Scored]:
+        """Selects for one block while the main rows of the one before travel."""
+        self.method.eval()
+        selections = map(self._select, self._timed_loads(blocks))
+        fetches = ((one, self.tables.fetch("main", one.request)) for one in selections)
+        for current, _ in pairwise(chain(fetches, [None])):
+            assert current is not None
+            selected, main = current
+            logits, _ = self._forward(selected, main.wait())
+            yield Scored(selected.loaded.block, logits, selected.choice)
+
+    def _timed_loads(self, blocks: Iterator[Block]) -> Iterator[Loaded]:
+        loads = self._load(blocks)
+        while True:
+            with self.phases("load"):
+                loaded = next(loads, None)
+            if loaded is None:
+                return
+            yield loaded
+
+    def _select(self, loaded: Loaded) -> _Selected:
+        lookup, request, aux, fetched = loaded.batch.lookup, loaded.request, None, []
+        if "aux" in self.tables.widths:
+            with self.phases("auxiliary lookup"):
+                fetch = self.tables.fetch("aux", request)
+                rows = fetch.wait()
+                aux, fetched = lookup.embed(rows).dense(), [(fetch, rows)]
+        with self.phases("selection"):
+            choice = self.method.choose(loaded.batch, aux)
+            if choice.mask is not None:
+                lookup, needed = lookup.keep(choice.mask)
+                request = self.tables.router.narrow(request, needed)
+        return _Selected(loaded, choice, lookup, request, aux, fetched)
+
+    def _forward(self, selected: _Selected, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        reduced = self.config.train.precision == "bfloat16"
+        main = selected.lookup.embed(rows)
+        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=reduced):
+            return self.method(selected.loaded.batch, selected.choice, main, selected.aux)
+
+    def _update(self, selected: _Selected, main: Fetch, sent_before: int) -> Step:
+        batch, index = selected.loaded.batch, self.method.clock.step
+        with self.phases("main lookup"):
+            rows = main.wait()
+        with self.phases("forward"):
+            logits, extra_loss = self._forward(selected, rows)
+            loss = summed_log_loss(logits, batch)
+        with self.phases("backward"):
+            fetches, leaves = zip((main, rows), *selected.fetched, strict=True)
+            gradients = torch.autograd.grad(
+                loss if extra_loss is None else loss + extra_loss,
+                [*leaves, *self.optimizer.parameters],
+                materialize_grads=True,
+            )
+        with self.phases("gradient exchange"):
+            updates = [fetch.send_gradient(g) for fetch, g in zip(fetches, gradients, strict=False)]
+            counts = [
+                len(batch),
+                selected.lookup.id_count,
+                len(rows),
+                sum(batch.lookup.field_rows),
+                self.tables.router.bytes_sent - sent_before + selected.loaded.bytes_sent,
+                self.stop_requested,
+            ]
+            # A gradient that is not finite makes the loss NaN, on all ranks, before any update.
+            checked = loss.detach() + 0 * sum(g.sum() for g in gradients[: len(leaves)])
+            figures = torch.cat([checked.view(1), checked.new_tensor(counts)])
+            step = Step(*self.optimizer.reduce(gradients[len(leaves) :], figures))
+        if not math.isfinite(step.loss):
+            raise UserError(
+                f"The loss is not finite at step {index + 1}, which was not applied. "
+                "Lower train.learning_rate or train.table_learning_rate."
+            )
+        with self.phases("dense update"):
+            self.optimizer.step(index)
+        with self.phases("table update"):
+            for update in updates:
+                update()
+        return step
