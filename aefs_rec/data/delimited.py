@@ -9,19 +9,21 @@ from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from aefs_rec.data.files import File
 from aefs_rec.data.formats import RawFormat
 from aefs_rec.data.piece import Piece
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells, RowError
+from aefs_rec.features.cells import RowError
 from aefs_rec.features.columns import fold
 from aefs_rec.features.limits import MAX_LINE_BYTES
 from aefs_rec.features.multi_value import is_empty
 from aefs_rec.features.recipe import Dialect
 
 _SEPARATORS = (",", "\t", ";", "|")
+_BLOCK_BYTES = 2**20  # Arrow parses fastest when a block stays in the processor's cache.
 _LINE_END = rb"(?:\r\n?|\n)"
 _NOT_TEXT = (
     "this is not UTF-8 text. If it is text, save it as UTF-8 or set data.encoding "
@@ -58,10 +60,10 @@ class Syntax:
     def cells(self, row: bytes) -> list[bytes]:
         return self._cell.findall(self.normalise(row))
 
-    def normalise(self, data: bytes | memoryview) -> bytes | memoryview:
+    def normalise(self, data: bytes) -> bytes:
         if self.written == self.separator:
             return data
-        return bytes(data).replace(self.written.encode(), self.separator.encode())
+        return data.replace(self.written.encode(), self.separator.encode())
 
 
 @dataclass(frozen=True)
@@ -71,22 +73,22 @@ class Layout:
     skip_empty_rows: bool
     """Whether a line of separators only is a blank line, as it is to a spreadsheet."""
 
-    def parse(self, data: bytes | memoryview) -> pa.Table:
+    def parse(self, data: bytes) -> pa.Table:
         try:
-            table = self._read(data)
+            table = self._read(data, _BLOCK_BYTES)
             if not (self.skip_empty_rows and _has_empty_row(table)):
                 return table
         except pa.ArrowInvalid:
             pass
-        # Row by row, which is slow but finds the fault, or the blank lines that are not empty.
+        # Row by row, which is slow but finds the fault or the blank lines, and takes long lines.
         rows = [self._checked(row, match[0]) for row, match in enumerate(self._rows(data))]
-        return self._read(b"".join(rows) or b"\n")
+        return self._read(b"".join(rows) or b"\n", len(data) + 1)
 
-    def line_of(self, data: memoryview, first_line: int, row: int) -> int:
+    def line_of(self, data: bytes, first_line: int, row: int) -> int:
         match = next(islice(self._rows(data), row, None))
-        return first_line + _count_lines(bytes(data[: match.start()]))
+        return first_line + _count_lines(data, match.start())
 
-    def _rows(self, data: bytes | memoryview) -> Iterator[re.Match[bytes]]:
+    def _rows(self, data: bytes) -> Iterator[re.Match[bytes]]:
         separator = self.syntax.written.encode()
         for match in self.syntax.row.finditer(data):
             if self.skip_empty_rows:
@@ -110,16 +112,18 @@ class Layout:
             )
         return text
 
-    def _read(self, data: bytes | memoryview) -> pa.Table:
+    def _read(self, data: bytes, block_bytes: int) -> pa.Table:
         positions = [str(position) for position in range(len(self.names))]
-        text = pa.dictionary(pa.int32(), pa.string())
+        quoted = self.syntax.quoting and b'"' in data
         table = csv.read_csv(
             pa.BufferReader(self.syntax.normalise(data)),
-            csv.ReadOptions(column_names=positions, use_threads=False, block_size=len(data) + 1),
+            csv.ReadOptions(column_names=positions, use_threads=False, block_size=block_bytes),
             csv.ParseOptions(
-                delimiter=self.syntax.separator, quote_char='"' if self.syntax.quoting else False
+                delimiter=self.syntax.separator,
+                quote_char=quoted and '"',
+                newlines_in_values=quoted,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(positions, text)),
+            csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
         )
         return table.rename_columns(list(self.names))
 
@@ -143,7 +147,7 @@ def read_delimited(
                 data = data[start:]
             end = layout.syntax.complete(data)
             if end:
-                rows = memoryview(data)[:end]
+                rows = data[:end]
                 yield Piece(partial(layout.parse, rows), partial(layout.line_of, rows, line))
                 line += _count_lines(data, end)
             rest = data[end:]
@@ -168,7 +172,9 @@ def _read_header(
     start = found.end() if found else 0
     if start == len(data):
         raise UserError("the file is empty.")
-    first_line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", data[start:], maxsplit=1)[0])
+    first_line = re.sub(
+        rb'"[^"]*"', b"", re.split(rb"[\r\n]", data[start : start + 2**20], maxsplit=1)[0]
+    )
     separator = dialect.separator or max(_SEPARATORS, key=lambda s: first_line.count(s.encode()))
     syntax = Syntax(separator)
     if b"\0" in first_line:
@@ -214,8 +220,7 @@ def _count_lines(data: bytes, end: int | None = None) -> int:
 def _has_empty_row(table: pa.Table) -> bool:
     empty = np.ones(len(table), bool)
     for column in table.columns:
-        cells = Cells.of("", column)
-        empty &= is_empty(cells.text())[cells.indices]
+        empty &= is_empty(pc.ascii_trim_whitespace(column))
         if not empty.any():
             return False
     return True

@@ -65,6 +65,12 @@ def survey_columns(
     return survey_table(table, typed, config.decimal, not_fields)
 
 
+def assumed_field(column: Evidence, config: DataConfig) -> FieldConfig:
+    if fold(column.name) == fold(config.user or ""):
+        return FieldConfig(column.name, "sparse", "user")
+    return FieldConfig(column.name, column.kind)
+
+
 def make_recipe(config: DataConfig, source: Source) -> tuple[Recipe, list[str]]:
     """The recipe, and what was assumed for it. Reads the source if the fields are not known."""
     assumptions: list[str] = []
@@ -117,12 +123,7 @@ def _infer_fields(config: DataConfig, source: Source) -> tuple[list[FieldConfig]
             )
         if "fraction" in column.sorts and (text := column.sorts.get("text")):
             notes.append(f"{column.name!r} has decimals but is sparse, because it holds {text!r}")
-        is_user = fold(column.name) == fold(config.user or "")
-        fields.append(
-            FieldConfig(column.name, "sparse", "user")
-            if is_user
-            else FieldConfig(column.name, column.kind)
-        )
+        fields.append(assumed_field(column, config))
     lines = [
         f"Assumed {words}: {name_some(names, 40)}"
         for kind, words in (("sparse", "sparse"), ("dense", "dense"), ("multi", "multi-valued"))

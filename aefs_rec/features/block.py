@@ -1,8 +1,8 @@
 """Encoded rows: what the reader yields and a batch is made from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,22 +47,22 @@ class Block:
         """Rows `start` to `stop`, as views. Bounds past the end are cut, as in a Python slice."""
         start, stop, _ = slice(start, stop).indices(len(self))
         first, last = self.list_offsets[start], self.list_offsets[stop]
-        return self._select(np.s_[start:stop], self.list_ids[first:last])
+        return self._select(lambda array: array[start:stop], self.list_ids[first:last])
 
     def take(self, rows: NDArray[np.int64]) -> "Block":
         """A copy of the given rows, in the given order."""
         starts = self.list_offsets[rows]
         positions = ranges(starts, self.list_offsets[rows + 1] - starts)
-        return self._select(rows, self.list_ids[positions])
+        return self._select(lambda array: array.take(rows, axis=0), self.list_ids[positions])
 
-    def _select(self, rows: Any, list_ids: NDArray[np.int32]) -> "Block":
+    def _select(self, pick: Callable[[NDArray], NDArray], list_ids: NDArray[np.int32]) -> "Block":
         return Block(
-            self.ids[rows],
-            self.values[rows],
-            self.list_lengths[rows],
+            pick(self.ids),
+            pick(self.values),
+            pick(self.list_lengths),
             list_ids,
-            self.list_scales[rows],
-            None if self.labels is None else self.labels[rows],
-            None if self.weights is None else self.weights[rows],
-            None if self.users is None else self.users[rows],
+            pick(self.list_scales),
+            None if self.labels is None else pick(self.labels),
+            None if self.weights is None else pick(self.weights),
+            None if self.users is None else pick(self.users),
         )

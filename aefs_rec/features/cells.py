@@ -55,23 +55,24 @@ class Cells:
 
     @classmethod
     def of(cls, name: str, column: pa.Array | pa.ChunkedArray) -> Self:
-        column = whole(column)
         if pa.types.is_nested(column.type):
             advice = 'give it kind = "multi"' if is_list(column.type) else "add it to data.ignore"
             raise UserError(f"column {name!r} holds {column.type}, not single values; {advice}.")
-        if isinstance(column, pa.ExtensionArray):
+        if isinstance(column.type, pa.BaseExtensionType):
             return cls.of(name, pa.array([v if v is None else str(v) for v in column.to_pylist()]))
-        if pa.types.is_dictionary(column.type) and (
-            column.null_count or len(column.dictionary) > len(column)
-        ):
+        if pa.types.is_dictionary(column.type):
+            column = whole(column)
+            if not column.null_count and len(column.dictionary) <= len(column):
+                return cls(name, column.dictionary, column.indices.to_numpy().astype(np.int32))
             column = column.dictionary_decode()
         if column.type in (pa.null(), pa.string_view()):
             column = column.cast(pa.string())
         if column.type == pa.float16():
             column = column.cast(pa.float32())
-        if not pa.types.is_dictionary(column.type):
-            column = pc.dictionary_encode(column, null_encoding="encode")
-        return cls(name, column.dictionary, column.indices.to_numpy().astype(np.int32, copy=False))
+        encoded = pc.dictionary_encode(column if len(column) else whole(column), "encode")
+        chunks = getattr(encoded, "chunks", [encoded])  # They share one dictionary.
+        indices = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+        return cls(name, chunks[-1].dictionary, indices)
 
     def refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
         """Raise at the first cell whose value is marked in `bad`."""
@@ -95,6 +96,8 @@ class Cells:
         """The values as text, with one spelling for 7, 7.0 and 7e+00, and for true and TRUE."""
         if pa.types.is_floating(self.values.type):
             return self._float_tokens()
+        if _is_plain(self.values):
+            return self.values
         text = self.text()
         if pa.types.is_integer(self.values.type):
             return text
@@ -145,7 +148,18 @@ class Cells:
 
     def spread(self, tokens: pa.Array) -> pa.DictionaryArray:
         """One of `tokens` for each cell, given one for each value."""
-        return pa.DictionaryArray.from_arrays(self.indices, tokens, safe=False)
+        narrow = self.indices.astype(np.min_scalar_type(len(tokens)))
+        return pa.DictionaryArray.from_arrays(narrow, tokens, safe=False)
+
+
+def _is_plain(values: pa.Array) -> bool:
+    """A quick test, passed by most ids, that no text needs trimming or respelling."""
+    if values.type != pa.string() or values.null_count:
+        return False
+    data = np.frombuffer(values.buffers()[2], np.int8)
+    lower = data | 0x20
+    # Signed, so that the first test also finds all that is not ASCII. "u" and "l": true and false.
+    return not ((data <= ord(".")) | (lower == ord("u")) | (lower == ord("l"))).any()
 
 
 def _respell(token: str) -> str | None:

@@ -12,9 +12,12 @@ _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
 def mix(words: NDArray) -> NDArray:
     """SplitMix64's finaliser, a bijection on uint64."""
-    words = (words ^ (words >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> 27)) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> 31)
+    words = words ^ (words >> 30)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> 27
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> 31
+    return words
 
 
 def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:

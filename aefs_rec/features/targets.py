@@ -9,10 +9,16 @@ from numpy.typing import NDArray
 from aefs_rec.features.cells import NUMBER, Cells, matches
 
 
-def read_labels(cells: Cells, threshold: float | None, decimal: str) -> NDArray[np.int8]:
-    """1 for a positive row. A negative one keeps its 0 or -1, so that a mix can be refused."""
+def read_label_numbers(cells: Cells, decimal: str) -> NDArray[np.float64]:
+    """A number for each distinct value."""
     numbers = cells.numbers(decimal)
     cells.refuse(np.isnan(numbers), "but every row needs a label.")
+    return numbers
+
+
+def read_labels(cells: Cells, threshold: float | None, decimal: str) -> NDArray[np.int8]:
+    """1 for a positive row. A negative one keeps its 0 or -1, so that a mix can be refused."""
+    numbers = read_label_numbers(cells, decimal)
     if threshold is not None:
         return (numbers > threshold).astype(np.int8)[cells.indices]
     cells.refuse(

@@ -13,24 +13,28 @@ from aefs_rec.features.hashing import hash_tokens
 class Vocabulary:
     """`tokens[i]` has row `i + 1`. They are in the order of their hashes.
 
-    That order makes a look-up a binary search, with no index to build for each call, and spreads
-    the common tokens evenly over the shards of a table.
+    Hashes are uniform, so a hash's top bits say where it is to within a few places. The order also
+    spreads the common tokens evenly over the shards of a table.
     """
 
     def __init__(self, tokens: pa.Array) -> None:
         self.tokens = tokens
-        self.keys = hash_tokens(tokens)
         self.rows = len(tokens) + 1
+        # The largest key comes last, to end every search.
+        self.keys = np.append(hash_tokens(tokens), ~np.uint64(0))
+        bits = self.rows.bit_length()
+        self._shift = np.uint64(64 - bits)
+        sizes = np.bincount((self.keys >> self._shift).view(np.int64), minlength=2**bits)
+        self._firsts = (np.cumsum(sizes) - sizes).astype(np.int32)
 
     def ids(self, tokens: pa.Array) -> NDArray[np.int32]:
-        ids = np.zeros(len(tokens), np.int32)
-        if len(self.keys):
-            keys = hash_tokens(tokens)
-            order = np.argsort(keys)  # Searches in order stay in the processor's cache.
-            keys = keys[order]
-            at = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-            ids[order] = np.where(self.keys[at] == keys, at + 1, 0)
-        return ids
+        keys = hash_tokens(tokens)
+        at = self._firsts.take((keys >> self._shift).view(np.int64))
+        behind = np.flatnonzero(self.keys.take(at) < keys)
+        while len(behind):
+            at[behind] += 1
+            behind = behind[self.keys.take(at[behind]) < keys[behind]]
+        return (at + 1) % self.rows * (self.keys.take(at) == keys)
 
 
 @dataclass(frozen=True)

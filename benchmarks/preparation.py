@@ -1,0 +1,160 @@
+"""Preparation of generated raw Criteo text against two pandas versions, and the reader alone.
+
+python -m benchmarks.preparation --rows 1000000 3000000 10000000
+"""
+
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import rich
+import tyro
+from rich.table import Table
+
+from aefs_rec.config.data import DataConfig
+from aefs_rec.data.prepare import prepare
+
+# Distinct values of the 26 categorical columns: from 3 to 10 million, as in real click logs.
+CARDINALITIES = (
+    *(1500, 600, 10**7, 2 * 10**6, 300, 24, 12_000, 600, 3, 90_000, 5000, 8 * 10**6, 3000),
+    *(27, 15_000, 5 * 10**6, 10, 5000, 2000, 4, 7 * 10**6, 18, 15, 300_000, 100, 140_000),
+)
+MIN_COUNT = 10
+_HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
+
+
+def write_criteo(path: Path, rows: int) -> None:
+    """Zipf-like ids, heavy-tailed counts and missing cells, in Criteo's layout."""
+    rng = np.random.default_rng(0)
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    with path.open("wb") as file:
+        for start in range(0, rows, 100_000):
+            count = min(100_000, rows - start)
+            columns = [pa.array((rng.random(count) < 0.25).astype(np.int8))]
+            for column in range(13):
+                numbers = rng.lognormal(column % 5, 2, count).astype(np.int64) - 1
+                columns.append(pa.array(numbers, mask=rng.random(count) < 0.25))
+            for column, size in enumerate(CARDINALITIES):
+                ranks = ((size + 1) ** rng.random(count)).astype(np.uint32)
+                ids = (ranks + column) * np.uint32(2654435761)
+                digits = _HEX[(ids[:, None] >> np.arange(28, -1, -4, dtype=np.uint32)) & 15]
+                text = pa.array(digits.view("S8").ravel(), mask=rng.random(count) < 0.1)
+                columns.append(text.cast(pa.string()))
+            pyarrow.csv.write_csv(pa.table(columns, list(map(str, range(40)))), file, options)
+
+
+def prepare_with_aefs(path: Path) -> int:
+    config = DataConfig(path=str(path), format="criteo", cache=str(path.parent / "cache"))
+    return prepare(config).schema.total_rows
+
+
+def prepare_with_pandas(path: Path, tuned: bool) -> int:
+    """The same work, in memory and with no loop over rows: bucket, split, count, encode, write.
+
+    The usual way to encode is `value_counts` and `map`; `tuned` counts factorised codes in NumPy.
+    """
+    import pandas as pd
+
+    types = {0: "int8"} | dict.fromkeys(range(1, 14), "float64") | dict.fromkeys(range(14, 40), str)
+    frame = pd.read_csv(path, sep="\t", header=None, dtype=types)
+    order = np.random.default_rng(0).permutation(len(frame))
+    held_out = len(frame) // 10
+    test, valid, train = np.split(order, [held_out, 2 * held_out])
+    encoded, table_rows = [frame[0].to_numpy(np.int32)], 0
+    for name in range(1, 40):
+        column = frame[name]
+        if name <= 13:
+            column = np.floor((np.log(column.clip(lower=2)) ** 2).where(column > 2, column - 2))
+        if tuned:
+            codes, values = pd.factorize(column, use_na_sentinel=False)
+            kept = np.bincount(codes[train], minlength=len(values)) >= MIN_COUNT
+            tokens, ids = values[kept], np.where(kept, np.cumsum(kept), 0)[codes]
+        else:
+            counts = column.iloc[train].value_counts(dropna=False)
+            tokens = counts.index[counts >= MIN_COUNT]
+            ids = column.map(pd.Series(np.arange(len(tokens)) + 1, tokens)).fillna(0).to_numpy()
+        encoded.append(ids.astype(np.int32))
+        table_rows += len(tokens) + 1
+        pd.DataFrame({"token": tokens}).to_parquet(path.parent / f"vocabulary-{name}.parquet")
+    matrix = np.column_stack(encoded)
+    for split, rows in (("train", train), ("valid", valid), ("test", test)):
+        np.save(path.parent / f"{split}.npy", matrix[rows])
+    return table_rows
+
+
+def read_one_epoch(path: Path) -> int:
+    config = DataConfig(path=str(path), format="criteo", cache=str(path.parent / "cache"))
+    return sum(len(block) for block in prepare(config).batches("train", 2048, shuffle_seed=1))
+
+
+@dataclass
+class Measurement:
+    result: int
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+
+
+def _measure_here(step: Callable[[Path], int], path: Path) -> Measurement:
+    wall, cpu = time.perf_counter(), time.process_time()
+    result = step(path)
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    # Not getrusage, whose peak a child inherits from its parent.
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return Measurement(result, wall, cpu, int(status["VmHWM"].split()[0]) * 1024)
+
+
+def measure(step: Callable[[Path], int], path: Path) -> Measurement:
+    """In a new process, so that the peak memory is the step's own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_here, step, path).result()
+
+
+def main(
+    rows: tuple[int, ...] = (1_000_000, 3_000_000, 10_000_000),
+    pandas_up_to: int = 3_000_000,
+    scratch: Path | None = None,
+) -> None:
+    """Time preparation and reading.
+
+    Args:
+        rows: The sizes to generate.
+        pandas_up_to: The largest size given to pandas, which holds it all in memory.
+        scratch: Folder for the files, which take about 1 GB for a million rows.
+    """
+    table = Table("Rows", "Step", "Seconds", "CPU seconds", "Rows/s", "Peak MB", "Table rows")
+    for count in rows:
+        steps: dict[str, Callable[[Path], int]] = {
+            "prepare": prepare_with_aefs,
+            "read": read_one_epoch,
+        }
+        if count <= pandas_up_to:
+            steps["pandas"] = partial(prepare_with_pandas, tuned=False)
+            steps["tuned pandas"] = partial(prepare_with_pandas, tuned=True)
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            path = Path(folder) / "train.txt"
+            write_criteo(path, count)
+            for name, step in steps.items():
+                taken = measure(step, path)
+                table.add_row(
+                    f"{count:,}",
+                    name,
+                    f"{taken.seconds:.2f}",
+                    f"{taken.cpu_seconds:.2f}",
+                    f"{(taken.result if name == 'read' else count) / taken.seconds:,.0f}",
+                    f"{taken.peak_bytes / 1e6:,.0f}",
+                    "" if name == "read" else f"{taken.result:,}",
+                )
+    rich.print(table)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

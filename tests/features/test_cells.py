@@ -1,0 +1,79 @@
+from datetime import date, datetime
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from aefs_rec.errors import UserError
+from aefs_rec.features.cells import Cells
+from aefs_rec.features.columns import find_columns
+from aefs_rec.features.targets import read_labels, read_times
+
+
+def cells(values, type=None):
+    return Cells.of("x", pa.array(values, type))
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (pa.array([7, None, -3]), ["7", "", "-3"]),
+        (pa.array([7.0, float("nan"), None, 0.5, 1e15]), ["7", "", "", "0.5", str(10**15)]),
+        (pa.array(["7.0", " 7 ", "1e+05", None]), ["7", "7", "100000", ""]),
+        (pa.array(["007", "07.0", "12345e10", "NA"]), ["007", "07.0", "12345e10", "NA"]),
+        (pa.array([2**63 + 1, 2**63, None], pa.uint64()), [str(2**63 + 1), str(2**63), ""]),
+        (pa.array([True, None, False]), ["true", "", "false"]),
+        (pa.array(["TRUE", "False"]), ["true", "false"]),
+        (pa.array([Decimal("12.00")]), ["12"]),
+        (pa.array([b"ab", b"\xff"]), ["ab", "\\xff"]),
+        (pa.array(["a", None, "a"]).dictionary_encode(), ["a", "", "a"]),
+        (pa.array([None, None]), ["", ""]),
+        (pa.array([datetime(2024, 3, 1, 12)]), ["2024-03-01 12:00:00"]),
+        (pa.chunked_array([["a", "b"], [], ["c", "a"]]), ["a", "b", "c", "a"]),
+    ],
+)
+def test_a_value_has_one_token_whatever_its_type(column, expected):
+    found = Cells.of("x", column)
+    assert found.spread(found.tokens()).to_pylist() == expected
+
+
+@pytest.mark.parametrize(
+    "column",
+    [cells([1.0, 2.0**60]), cells(["1", "1.23457E+18"]), cells([1, 2.0**25], pa.float32())],
+)
+def test_an_id_rounded_to_a_float_is_refused(column):
+    with pytest.raises(UserError, match=r"row 2: column 'x'.*too large to be an exact id"):
+        column.tokens()
+
+
+def test_numbers_in_text():
+    numbers = cells([" 1.5", "+2", ".5e1", "", "N/A", "-inf", "1e999", "TRUE"]).numbers()
+    np.testing.assert_array_equal(numbers, [1.5, 2, 5, np.nan, np.nan, -np.inf, np.inf, 1])
+    assert cells(["1,5"]).numbers(",").tolist() == [1.5]
+    with pytest.raises(UserError, match=r"row 2.*'1,5'.*data\.decimal"):
+        cells(["1", "1,5"]).numbers()
+    with pytest.raises(UserError, match=r"'1\.234'"):
+        cells(["1.234"]).numbers(",")
+
+
+@pytest.mark.parametrize(
+    ("values", "threshold"),
+    [([1, 0], None), ([1, -1], None), ([True, False], None), (["Yes", "0.0"], None), ([4, 3], 3)],
+)
+def test_labels(values, threshold):
+    assert (read_labels(cells(values), threshold, ".") > 0).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[86400], ["86400"], ["1970-01-02"], ["1970-01-02T01:00:00+01:00"], [date(1970, 1, 2)]],
+)
+def test_times(values):
+    assert read_times(cells(values), ".").tolist() == [86400]
+
+
+def test_columns_are_found_despite_case_and_spaces_but_never_ambiguously():
+    assert find_columns([" User ID", "a", "A"], ["user_id", "A"], ["b"]) == {"user_id": 0, "A": 2}
+    with pytest.raises(UserError, match="2 columns are named 'a'"):
+        find_columns(["a", "a"], ["a"])
