@@ -1,6 +1,6 @@
 """Adam for the replicated weights: one buffer, one all-reduce and one kernel a step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,14 +12,20 @@ from aefs_rec.config.training import TrainConfig
 from aefs_rec.parallel.world import World
 
 
+def take_gradient(leaf: Tensor) -> Tensor:
+    """The gradient of the last backward pass, zero if it did not reach the leaf."""
+    gradient, leaf.grad = leaf.grad, None
+    return torch.zeros_like(leaf) if gradient is None else gradient
+
+
 class DenseOptimizer:
     """Also keeps the running average of the weights that scores rows."""
 
     def __init__(self, module: nn.Module, config: TrainConfig, world: World) -> None:
-        self.parameters = list(module.parameters())
+        self._parameters = list(module.parameters())
         self._config, self._world = config, world
-        self._weights = nn.utils.parameters_to_vector(self.parameters).detach()
-        nn.utils.vector_to_parameters(self._weights, self.parameters)  # they become views of it
+        self._weights = nn.utils.parameters_to_vector(self._parameters).detach()
+        nn.utils.vector_to_parameters(self._weights, self._parameters)  # they become views of it
         self._average = self._weights.clone()
         self._buffer = self._weights.new_empty(0)
         # Gradients are sums over the batch; this puts the settings on the usual scale of a mean.
@@ -42,9 +48,9 @@ class DenseOptimizer:
         """In place, so that loading into it restores the optimizer."""
         return {"average": self._average, **self._adam.state[self._weights]}
 
-    def reduce(self, gradients: Sequence[Tensor], figures: Tensor) -> list[float]:
+    def reduce(self, figures: Tensor) -> list[float]:
         """Sum the gradients over the ranks, and with them some figures, which are returned."""
-        pieces = [*(gradient.reshape(-1) for gradient in gradients), figures]
+        pieces = [*(take_gradient(weight).reshape(-1) for weight in self._parameters), figures]
         buffer = torch.cat(pieces, out=self._buffer.resize_(len(self._weights) + len(figures)))
         if self._world.size > 1:
             dist.all_reduce(buffer)

@@ -13,7 +13,7 @@ from aefs_rec.selection.static import Static
 
 HIDDEN = 32
 EXPLORATION = 0.3
-GAIN_CLIP = 10.0
+GAIN_CLIP = 20.0
 INPUT_SCALE = 10.0
 
 
@@ -43,9 +43,9 @@ class Adaptive(Static):
             worth.add_(self.gumbel(batch), alpha=EXPLORATION)
         return Choice(self.quota(worth, batch), departures)
 
-    def learn(self, gains: Tensor, choice: Choice) -> Tensor:
+    def learn(self, choice: Choice, gains: Tensor) -> Tensor:
         assert choice.scores is not None
-        super().learn(gains, choice)
+        super().learn(choice, gains)
         ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
         # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.
-        return ((choice.scores.exp() - ratios * choice.scores) * choice.mask).sum()
+        return (choice.scores.exp().clamp(max=GAIN_CLIP) - ratios) * choice.mask

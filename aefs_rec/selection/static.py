@@ -1,5 +1,9 @@
 """`static`: the same fields for every sample, ranked by what their main rows add."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,9 +21,9 @@ TINY = 1e-12
 class Static(AtRandom):
     """Selects at random during a warm-up, measures each field's gain, and then keeps the best.
 
-    A slot's gain is how much the log loss would rise without its main row, to second order:
-    p (1 - p) d^2 / 2, where d is the derivative of the logit by a gate on that row. The first-order
-    term averages to zero in a trained model, so it would add only noise.
+    A slot's gain is the squared derivative of the loss by a gate on its main row. Its mean is the
+    Fisher information of that gate: twice what the log loss would rise by without the row, to
+    second order. The first-order term averages to zero in a trained model.
     """
 
     mean_gain: Tensor
@@ -51,22 +55,35 @@ class Static(AtRandom):
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        if not self.probing:
-            return super().forward(batch, choice, main, aux)
-        assert choice.mask is not None and batch.labels is not None
-        gates = choice.mask.float().requires_grad_()
-        logits, _ = super().forward(batch, choice, main.scaled(gates), aux)
-        rate = logits.detach().sigmoid()
-        # The sign drops out when squared; without it batch normalisation would cancel the sum.
-        root = (0.5 * rate * (1 - rate)).sqrt() * (2 * batch.labels - 1)
-        (slopes,) = torch.autograd.grad(logits, gates, root, retain_graph=True)
-        return logits, self.learn(slopes.square(), choice)
+        if self.probing:
+            assert choice.mask is not None
+            anchor = (
+                choice.scores if choice.scores is not None else torch.zeros((), requires_grad=True)
+            )
+            gates = _Gates.apply(anchor, choice.mask, partial(self.learn, choice))
+            main = main.scaled(gates)
+        return super().forward(batch, choice, main, aux)
 
-    def learn(self, gains: Tensor, choice: Choice) -> Tensor | None:
-        """Take in the selected slots' gains, [samples, fields]; returns any loss for that."""
+    def learn(self, choice: Choice, gains: Tensor) -> Tensor | None:
+        """Take in the selected slots' gains; returns the gradient for the choice's scores."""
         assert choice.mask is not None
         total, slots = sum_over_ranks(torch.stack([gains.sum(0), choice.mask.sum(0)]))
         # A field that few samples selected says little, and moves its mean less.
         rate = self.tracking_rate * slots / (slots + 8)
         self.mean_gain.lerp_(total / slots.clamp(min=1) + TINY, rate)
         return None
+
+
+class _Gates(torch.autograd.Function):
+    """Open gates on the selected slots, which report their gains during the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Tensor, mask: Tensor, learn: Callable[[Tensor], Tensor | None]
+    ) -> Tensor:
+        ctx.learn = learn
+        return mask.float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        return ctx.learn(gradient.square()), None, None

@@ -14,7 +14,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.measure.phases import Phases
-from aefs_rec.parallel.dense import DenseOptimizer
+from aefs_rec.parallel.dense import DenseOptimizer, take_gradient
 from aefs_rec.parallel.routing import Request
 from aefs_rec.parallel.tables import Fetch, Tables
 from aefs_rec.parallel.world import World
@@ -148,14 +148,13 @@ class Pipeline:
             logits, extra_loss = self._forward(selected, rows)
             loss = summed_log_loss(logits, batch)
         with self.phases("backward"):
-            fetches, leaves = zip((main, rows), *selected.fetched, strict=True)
-            gradients = torch.autograd.grad(
-                loss if extra_loss is None else loss + extra_loss,
-                [*leaves, *self.optimizer.parameters],
-                materialize_grads=True,
-            )
+            (loss if extra_loss is None else loss + extra_loss).backward()
         with self.phases("gradient exchange"):
-            updates = [fetch.send_gradient(g) for fetch, g in zip(fetches, gradients, strict=False)]
+            fetched = [(main, rows), *selected.fetched]
+            gradients = [take_gradient(leaf) for _, leaf in fetched]
+            updates = [
+                fetch.send_gradient(g) for (fetch, _), g in zip(fetched, gradients, strict=True)
+            ]
             counts = [
                 len(batch),
                 selected.lookup.id_count,
@@ -165,9 +164,9 @@ class Pipeline:
                 self.stop_requested,
             ]
             # A gradient that is not finite makes the loss NaN, on all ranks, before any update.
-            checked = loss.detach() + 0 * sum(g.sum() for g in gradients[: len(leaves)])
+            checked = loss.detach() + 0 * sum(g.sum() for g in gradients)
             figures = torch.cat([checked.view(1), checked.new_tensor(counts)])
-            step = Step(*self.optimizer.reduce(gradients[len(leaves) :], figures))
+            step = Step(*self.optimizer.reduce(figures))
         if not math.isfinite(step.loss):
             raise UserError(
                 f"The loss is not finite at step {index + 1}, which was not applied. "

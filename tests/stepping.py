@@ -1,0 +1,48 @@
+"""Steps a pipeline on hand-made blocks, and reads its sharded state back."""
+
+import torch
+
+from aefs_rec.config.run import Config
+from aefs_rec.parallel.routing import scattering_stride
+from aefs_rec.selection.method import Clock
+from aefs_rec.training.pipeline import Pipeline
+
+
+def small_config(model=None, train=None):
+    small = {"dim": 8, "aux_dim": 2, "hidden": [8, 4], "warmup_steps": 1}
+    return Config().updated({"model": small | (model or {}), "train": train or {}})
+
+
+def make_pipeline(world, schema, config):
+    pipeline = Pipeline(schema, config, world)
+    pipeline.method.clock = Clock(0, 4, 100, config.train.seed)
+    return pipeline
+
+
+def shares(world, blocks):
+    """This rank's part of each global batch."""
+    for block in blocks:
+        start, stop = (len(block) * rank // world.size for rank in (world.rank, world.rank + 1))
+        yield block.slice(start, stop)
+
+
+def whole_table(pipeline, name):
+    """All ranks' rows, by id and without padding."""
+    tables = pipeline.tables
+    stored = torch.cat(pipeline.world.gather(tables.shard(name).cpu().clone()))
+    ids = torch.arange(pipeline.schema.total_rows)
+    return stored[ids * scattering_stride(tables.rows) % tables.rows, : tables.widths[name]]
+
+
+def weights(pipeline):
+    dense = {name: value.cpu().clone() for name, value in pipeline.method.state_dict().items()}
+    return dense | {name: whole_table(pipeline, name) for name in pipeline.tables.widths}
+
+
+def logits(pipeline, blocks):
+    """Of all ranks' rows, in order."""
+    scored = pipeline.score(shares(pipeline.world, blocks))
+    mine = [one.logits.cpu() for one in scored]
+    return torch.cat(
+        [part for step in zip(*pipeline.world.gather(mine), strict=True) for part in step]
+    )
