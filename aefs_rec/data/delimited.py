@@ -16,10 +16,9 @@ from aefs_rec.data.files import File
 from aefs_rec.data.formats import RawFormat
 from aefs_rec.data.piece import Piece
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import RowError
+from aefs_rec.features.cells import RowError, is_empty
 from aefs_rec.features.columns import fold
 from aefs_rec.features.limits import MAX_LINE_BYTES
-from aefs_rec.features.multi_value import is_empty
 from aefs_rec.features.recipe import Dialect
 
 _SEPARATORS = (",", "\t", ";", "|")
@@ -105,10 +104,11 @@ class Layout:
             raise RowError(row, _NOT_TEXT) from None
         count = len(self.syntax.cells(text))
         if count != len(self.names):
+            hint = " Is there a title above the header?" if len(self.names) == 1 else ""
             raise RowError(
                 row,
                 f"{count} cell(s) separated by {self.syntax.written!r}, "
-                f"but the file's first line has {len(self.names)}.",
+                f"but the file's first line has {len(self.names)}.{hint}",
             )
         return text
 
@@ -168,7 +168,8 @@ def _read_header(
     data: bytes, dialect: Dialect, raw: RawFormat | None, labelled: bool
 ) -> tuple[Layout, int]:
     """The layout that the first line shows, and where the rows start."""
-    found = re.match(rb"(?:\xef\xbb\xbf)?(?:[ \t,;]*+[\r\n])*+", data)
+    # Past a byte-order mark, blank lines and Excel's note of the separator.
+    found = re.match(rb"(?:\xef\xbb\xbf)?(?:(?:sep=.|[ \t,;]*+)[\r\n])*+", data)
     start = found.end() if found else 0
     if start == len(data):
         raise UserError("the file is empty.")
@@ -185,7 +186,7 @@ def _read_header(
         names = [_unquote(cell.decode()) for cell in syntax.cells(first[0])]
     except UnicodeDecodeError:
         raise UserError(_NOT_TEXT) from None
-    if raw is None or {fold(name) for name in names} & {fold(name) for name in raw.columns}:
+    if raw is None or len(set(map(fold, names)) & set(map(fold, raw.columns))) > 1:
         return Layout(syntax, names, labelled), first.end()
     unlabelled = [name for name in raw.columns if name != raw.label]
     if len(names) == len(raw.columns):

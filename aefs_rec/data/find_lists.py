@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aefs_rec.config.data import FieldConfig
-from aefs_rec.features.cells import matches
-from aefs_rec.features.multi_value import is_empty
+from aefs_rec.features.cells import is_empty, matches
 
 
 def find_lists(fields: list[FieldConfig], columns: dict[str, pa.Array]) -> list[FieldConfig]:

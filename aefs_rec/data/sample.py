@@ -38,7 +38,7 @@ class Sample:
             cells = Cells.of(label, table[at[label]])
             labels = read_label_numbers(cells, source.dialect.decimal)[cells.indices]
             chosen = np.random.default_rng(len(table)).random(len(table)) < share
-            return labels[chosen], [_text(name, table[at[name]].filter(chosen)) for name in names]
+            return labels[chosen], [_text(name, table[at[name]]).filter(chosen) for name in names]
 
         labels, parts = zip(*source.map(draw_from, labelled=True), strict=True)
         columns = [pa.concat_arrays(part) for part in zip(*parts, strict=True)]
@@ -48,10 +48,10 @@ class Sample:
 def _text(name: str, column: pa.ChunkedArray) -> pa.Array:
     if not is_list(column.type):
         cells = Cells.of(name, column)
-        return cells.text().take(cells.indices)
+        return cells.text().cast(pa.large_string()).take(cells.indices)
     offsets = np.concatenate([[0], np.cumsum(list_lengths(whole(column)))])
     items = _text(name, pc.list_flatten(column))
-    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, items), "|")
+    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, items), pa.scalar("|", items.type))
 
 
 def token_codes(tokens: pa.DictionaryArray) -> NDArray[np.int32]:

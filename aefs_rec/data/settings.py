@@ -111,19 +111,22 @@ def _named(field: FieldConfig, names: tuple[str, ...]) -> bool:
 
 
 def _infer_fields(config: DataConfig, source: Source) -> tuple[list[FieldConfig], list[str]]:
-    surveys = source.map(lambda *both: survey_columns(config, source, *both), labelled=True)
-    columns = merge_evidence(surveys)
+    def survey(table: pa.Table, file: File) -> list[Evidence]:
+        # Labels are checked now, so that a large file is not read to its end in vain.
+        Recipe((), str(config.label), config.label_threshold, dialect=source.dialect).clean(
+            table, "evaluate"
+        )
+        return survey_columns(config, source, table, file)
+
+    columns = merge_evidence(source.map(survey, labelled=True))
     named = [column for column in columns if not is_unnamed(column.name)]
-    fields, notes = [], []
     for column in named:
         if column.doubt:
             raise UserError(
                 f"{source.location}: column {column.name!r} {column.doubt}. "
                 "To leave it out, add it to data.ignore."
             )
-        if "fraction" in column.sorts and (text := column.sorts.get("text")):
-            notes.append(f"{column.name!r} has decimals but is sparse, because it holds {text!r}")
-        fields.append(assumed_field(column, config))
+    fields = [assumed_field(column, config) for column in named]
     lines = [
         f"Assumed {words}: {name_some(names, 40)}"
         for kind, words in (("sparse", "sparse"), ("dense", "dense"), ("multi", "multi-valued"))
@@ -131,7 +134,8 @@ def _infer_fields(config: DataConfig, source: Source) -> tuple[list[FieldConfig]
     ]
     if len(named) < len(columns):
         lines.append("Left out the columns without a name, such as a saved row index")
-    return fields, lines + notes[:5]
+    remarks = [column.remark for column in named if column.remark]
+    return fields, lines + remarks[:5] + [f"and {len(remarks) - 5} more"] * (len(remarks) > 5)
 
 
 def _check_field(field: FieldConfig, config: DataConfig) -> None:

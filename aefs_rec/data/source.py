@@ -28,7 +28,7 @@ Select = Callable[[Sequence[str]], dict[str, int]]
 
 _log = logging.getLogger(__name__)
 _PARQUET_VALUES = 2**21
-"""About how many values of a Parquet file are read at a time."""
+"""About how many values of a Parquet file are read at a time. A long one counts as several."""
 _READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
 
 
@@ -163,7 +163,7 @@ def _read_parquet(file: File, select: Select | None) -> Iterator[Piece]:
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         group = next(group for group in groups if group.num_rows)
         values = sum(group.column(at).num_values for at in range(group.num_columns))
-        rows = max(_PARQUET_VALUES * group.num_rows // values, 1)
+        rows = max(_PARQUET_VALUES * group.num_rows // max(values, group.total_byte_size // 16), 1)
         for batch in parquet.iter_batches(min(rows, 2**18), columns=names, use_threads=False):
             yield Piece(partial(pa.Table.from_batches, [batch]))
 

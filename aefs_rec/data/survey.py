@@ -1,5 +1,6 @@
 """The kind of each column, judged on all of its rows, so that a late row cannot contradict it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +15,7 @@ from aefs_rec.features.limits import MAX_FIELDS
 from aefs_rec.features.multi_value import BRACKETED
 
 # 1,5 or 1,234.5 or 1 234: numbers in some locales, and lists or codes in others.
-_GROUPED = r"[+-]?(\d+,\d+|\d{1,3}([,.'’ \x{a0}\x{202f}]\d{3})+([.,]\d+)?)"  # noqa: RUF001
+_GROUPED = r"[+-]?(\d+,\d+|\d{1,3}([,.'\x{2019} \x{202f}]\d{3})+([.,]\d+)?)"
 
 
 @dataclass
@@ -29,10 +30,23 @@ class Evidence:
         sorts = self.sorts.keys()
         if "list" in sorts or sorts == {"bracketed"}:
             return "multi"
-        if sorts & {"text", "bracketed", "grouped"}:
+        if sorts & {"text", "decorated", "bracketed", "grouped"}:
             return "sparse"
-        # Whole floats beside integers are ids that passed through a float column.
-        return "dense" if "fraction" in sorts or sorts == {"whole float"} else "sparse"
+        if "fraction" in sorts:
+            return "dense"
+        # Whole floats beside integers, or under an id's name, are ids that a null made floats.
+        named_id = re.search(r"(^|_)(id|uid|user|item)$", fold(self.name)) or self.name[-2:] == "Id"
+        return "dense" if sorts - {"1e5"} == {"whole float"} and not named_id else "sparse"
+
+    @property
+    def remark(self) -> str | None:
+        """Why the column's kind may surprise."""
+        if self.kind == "sparse" and self.sorts.keys() & {"fraction", "decorated"}:
+            cause = self.sorts.get("text") or self.sorts.get("decorated")
+            return cause and f"{self.name!r} has decimals but is sparse, because it holds {cause!r}"
+        if self.kind == "dense" and "fraction" not in self.sorts:
+            return f"{self.name!r} is dense but holds whole numbers only; ids should be sparse"
+        return None
 
     @property
     def doubt(self) -> str | None:
@@ -102,13 +116,14 @@ def _sorts(name: str, column: pa.ChunkedArray, typed: bool, decimal: str) -> dic
     text = Cells.of(name, column).text()
     for sort, pattern in (
         ("missing", NO_NUMBER),
-        ("text", r"[+-]?0\d+"),
+        ("text", r"[+-]?(0\d+|\d{17,})"),  # As numbers, these ids would lose digits.
         ("integer", r"[+-]?\d+"),
-        ("text", r"\d+e\d+"),  # More likely a hexadecimal id than a float.
+        ("1e5", r"\d+e\d+"),  # A float or a hexadecimal id: the other values decide.
         ("whole float", marked(r"[+-]?(\d+\.0*|\d(\.\d+)?e\+\d+)")),
         ("fraction", marked(NUMBER)),
         ("grouped", _GROUPED),
         ("bracketed", BRACKETED),
+        ("decorated", r"[(\p{Sc}-]* ?\d+\.\d+ ?([)%\p{Sc}-]|\pL{1,3})?"),  # $1.50, 2.5 kg
         ("text", ".*"),
     ):
         found = matches(text, pattern)

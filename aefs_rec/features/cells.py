@@ -19,6 +19,7 @@ NO_NUMBER = r"|na|n/a|#n/a|<na>|-?nan|null|none|\\n"
 # The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
 _WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
+_NAN = pa.scalar("nan")
 _TRUTH = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
 
 
@@ -33,6 +34,10 @@ class RowError(UserError):
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
     found = pc.match_substring_regex(text, f"(?is)^(?:{pattern})$")
     return found.to_numpy(zero_copy_only=False)
+
+
+def is_empty(tokens: pa.Array) -> NDArray[np.bool_]:
+    return pc.binary_length(tokens).to_numpy() == 0
 
 
 def is_list(type: pa.DataType) -> bool:
@@ -82,7 +87,7 @@ class Cells:
             raise RowError(int(rows[0]), f"column {self.name!r} holds {shown}, {problem}")
 
     def text(self) -> pa.Array:
-        """The values as trimmed text, with null as the empty string."""
+        """The values as trimmed text in one Unicode form, with null as the empty string."""
         try:
             text = self.values.cast(pa.string())
         except pa.ArrowInvalid:  # Binary ids: the bytes that are not text are spelled out.
@@ -90,7 +95,11 @@ class Cells:
             text = pa.array([(value or b"").decode(errors="backslashreplace") for value in raw])
         if pa.types.is_timestamp(self.values.type):
             text = pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
-        return pc.utf8_trim_whitespace(text.fill_null("") if text.null_count else text)
+        text = text.fill_null("") if text.null_count else text
+        if pc.string_is_ascii(text).false_count:
+            text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\N{NO-BREAK SPACE}", " ")
+            text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+        return pc.utf8_trim_whitespace(text)
 
     def tokens(self) -> pa.Array:
         """The values as text, with one spelling for 7, 7.0 and 7e+00, and for true and TRUE."""
@@ -133,6 +142,10 @@ class Cells:
         if decimal == "," and not pa.types.is_decimal(type):
             self.refuse(matches(text, r".*\..*"), 'but data.decimal is ",".')
             text = pc.replace_substring(text, ",", ".")
+        # Counts, the usual case, are spared the cost of compiling patterns.
+        digits = pc.ascii_is_decimal(text)
+        if digits.false_count == np.count_nonzero(is_empty(text)):
+            return pc.if_else(digits, text, _NAN).cast(pa.float64()).to_numpy()
         known = matches(text, NUMBER)
         if not known.all():
             others = pc.utf8_lower(text.filter(~known))
@@ -144,7 +157,7 @@ class Cells:
             comma = bad.any() and matches(text.filter(bad), r"[+-]?\d+,\d+").any()
             hint = ' If the comma is a decimal mark, set data.decimal = ",".' if comma else ""
             self.refuse(bad, f"which is not a number.{hint}")
-        return pc.if_else(known, text, "nan").cast(pa.float64()).to_numpy()
+        return pc.if_else(known, text, _NAN).cast(pa.float64()).to_numpy()
 
     def spread(self, tokens: pa.Array) -> pa.DictionaryArray:
         """One of `tokens` for each cell, given one for each value."""

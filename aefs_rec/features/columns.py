@@ -1,6 +1,7 @@
 """Finding a column by name, whatever its case, spacing and position."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from difflib import get_close_matches
 
@@ -8,7 +9,7 @@ from aefs_rec.errors import UserError
 
 
 def fold(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
 
 
 def name_some(names: Sequence[str], most: int = 12) -> str:
@@ -35,5 +36,7 @@ def find_columns(
         elif name in required:
             close = get_close_matches(name, [other for other in names if other not in required], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
+            if not close and sum(not other.strip() for other in names) > 1:
+                hint = " The first line must name the columns: is there a title above them?"
             raise UserError(f"no column {name!r}. The columns are: {name_some(names)}.{hint}")
     return found

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import FieldConfig, Kind
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, ranges
-from aefs_rec.features.cells import whole
+from aefs_rec.features.cells import is_empty, whole
 from aefs_rec.features.dense import FittedTransform
 from aefs_rec.features.limits import MAX_FIELDS, MAX_TABLE_ROWS
-from aefs_rec.features.multi_value import is_empty, keep_values, list_lengths, list_places
+from aefs_rec.features.multi_value import keep_values, list_lengths, list_places
 from aefs_rec.features.recipe import Recipe
 from aefs_rec.features.schema import Field, Schema
 from aefs_rec.features.vocabulary import Hashed, Vocabulary

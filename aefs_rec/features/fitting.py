@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from aefs_rec.features.cells import is_empty
 from aefs_rec.features.dense import FittedTransform
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.multi_value import is_empty, list_lengths
+from aefs_rec.features.multi_value import list_lengths
 from aefs_rec.features.recipe import Recipe
 from aefs_rec.features.vocabulary import Counts, TokenCounter
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import ranges
-from aefs_rec.features.cells import Cells, RowError, is_list, matches, whole
+from aefs_rec.features.cells import Cells, RowError, is_empty, is_list, matches, whole
 from aefs_rec.features.columns import find_columns
 from aefs_rec.features.limits import MAX_FIELDS, MAX_LIST_LENGTH
 
@@ -56,10 +56,6 @@ def read_lists(field: FieldConfig, columns: Sequence[pa.ChunkedArray]) -> pa.Lar
         )
     values = pa.DictionaryArray.from_arrays(indices, tokens, safe=False)
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
-
-
-def is_empty(tokens: pa.Array) -> NDArray[np.bool_]:
-    return pc.binary_length(tokens).to_numpy() == 0
 
 
 def keep_values(

@@ -18,6 +18,8 @@ SAVED_AS = {
     "quoted": lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text),
     "spaces": lambda text: text.replace(",", " , "),
     "header": lambda text: text.replace("label,user_id", "LABEL, User ID "),
+    "Excel's separator line": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "other Unicode": lambda text: text.replace("ão ", "a\u0303o\u00a0"),
     "index column": lambda text: re.sub(r"(?m)^(?=\d)", "5,", "," + text),
     "trailing separator": lambda text: text.replace("\n", ",\n"),
 }
@@ -97,6 +99,17 @@ def test_kinds_are_judged_on_every_row(prepared, write, pieces):
     kinds = {field.name: field.kind for field in data.schema.fields}
     assert kinds == {"a": "dense", "b": "sparse", "c": "sparse", "d": "dense", "e": "multi"}
     assert data.assumptions[0] == "Assumed sparse: b, c"
+
+
+def test_doubtful_kinds_are_explained(prepared, write):
+    rows = [f"{n % 2},{n % 3}.0,{n % 3}.0,${n % 3}.5,{n % 3}.5\n" for n in range(200)]
+    data = prepared(write("log.csv", "".join(["label,ad_id,age,cost,x\n", *rows, "1,,,,1e9\n"])))
+    assert data.assumptions == [
+        "Assumed sparse: ad_id, cost",
+        "Assumed dense: age, x",
+        "'age' is dense but holds whole numbers only; ids should be sparse",
+        "'cost' has decimals but is sparse, because it holds '$0.5'",
+    ]
 
 
 def test_prediction_scores_a_row_of_empty_cells_and_names_a_missing_column(prepared, write, log):
