@@ -15,6 +15,7 @@ from pyarrow import csv
 from aefs_rec.data.files import File
 from aefs_rec.data.formats import RawFormat
 from aefs_rec.data.piece import Piece
+from aefs_rec.data.short_cells import read_short_cells
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import RowError, is_empty
 from aefs_rec.features.columns import fold
@@ -113,10 +114,13 @@ class Layout:
         return text
 
     def _read(self, data: bytes, block_bytes: int) -> pa.Table:
+        data = self.syntax.normalise(data)
+        if (table := read_short_cells(data, self.syntax.separator, self.names)) is not None:
+            return table
         positions = [str(position) for position in range(len(self.names))]
         quoted = self.syntax.quoting and b'"' in data
         table = csv.read_csv(
-            pa.BufferReader(self.syntax.normalise(data)),
+            pa.BufferReader(data),
             csv.ReadOptions(column_names=positions, use_threads=False, block_size=block_bytes),
             csv.ParseOptions(
                 delimiter=self.syntax.separator,
@@ -221,7 +225,7 @@ def _count_lines(data: bytes, end: int | None = None) -> int:
 def _has_empty_row(table: pa.Table) -> bool:
     empty = np.ones(len(table), bool)
     for column in table.columns:
-        empty &= is_empty(pc.ascii_trim_whitespace(column))
+        empty &= is_empty(pc.ascii_trim_whitespace(column.cast(pa.string())))
         if not empty.any():
             return False
     return True

@@ -22,7 +22,7 @@ SIDE_FILES = {
 
 def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:
     sides = {name: _read_side(ratings.sibling(name), names) for name, names in SIDE_FILES.items()}
-    titles = sides["movies.dat"]["title"].cast(pa.string())
+    titles = sides["movies.dat"]["title"]
     years = pc.struct_field(pc.extract_regex(titles, r"\((?P<year>\d{4})\)\s*$"), "year")
     sides["movies.dat"] = sides["movies.dat"].append_column("year", years)
     dialect = Dialect("movielens", "::")
@@ -36,8 +36,9 @@ def _read_side(file: File, names: tuple[str, ...]) -> pa.Table:
             raise UserError("no such file.")
         dialect = Dialect("movielens", "::", "iso-8859-1")
         pieces = read_delimited(file, dialect, RawFormat(names, "", (), 1), labelled=True)
-        table = pa.concat_tables(piece.load() for piece in pieces)
-    except UserError as error:
+        text = pa.schema(dict.fromkeys(names, pa.string()))
+        table = pa.concat_tables(piece.load().select(names).cast(text) for piece in pieces)
+    except (UserError, KeyError) as error:
         raise UserError(f"in {file.path}, {error}") from error
     keys = Cells.of(names[0], table[0])
     tokens = keys.tokens().take(keys.indices)

@@ -7,7 +7,13 @@ from numpy.typing import NDArray
 from aefs_rec.features.block import ranges
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+"""Masks that keep the first 0 to 8 bytes of a word."""
+
+
+def words_at_each_byte(data: bytes) -> NDArray[np.uint64]:
+    """The 8 bytes from each offset, up to and including the end, as one little-endian integer."""
+    return np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
 
 
 def mix(words: NDArray) -> NDArray:
@@ -31,16 +37,15 @@ def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:
     _, offset_buffer, data = tokens.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64, len(tokens) + 1, 8 * tokens.offset)
     starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
-    padded = data[offsets[0] : offsets[-1]].to_pybytes() + bytes(8)
-    word_at = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    word_at = words_at_each_byte(data[offsets[0] : offsets[-1]].to_pybytes())
 
     if lengths.max() <= 8:
-        sums = mix((word_at[starts] & _LOW_BYTES[lengths]) + _GOLDEN)
+        sums = mix((word_at[starts] & LOW_BYTES[lengths]) + _GOLDEN)
     else:
         counts = np.maximum((lengths + 7) // 8, 1)
         place = ranges(np.zeros_like(counts), counts)
         left = np.minimum(np.repeat(lengths, counts) - 8 * place, 8)
-        words = word_at[np.repeat(starts, counts) + 8 * place] & _LOW_BYTES[left]
+        words = word_at[np.repeat(starts, counts) + 8 * place] & LOW_BYTES[left]
         mixed = mix(words + (place + 1).astype(np.uint64) * _GOLDEN)
         sums = np.add.reduceat(mixed, np.cumsum(counts) - counts)
     return mix(sums + lengths.astype(np.uint64) * _GOLDEN)
