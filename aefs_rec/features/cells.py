@@ -4,6 +4,7 @@ Every rule runs on a column's distinct values, which are far fewer than its rows
 """
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Self
 
@@ -96,8 +97,12 @@ class Cells:
         if pa.types.is_timestamp(self.values.type):
             text = pc.replace_substring_regex(text, r"\.0+($|[Z+-])", r"\1")
         text = text.fill_null("") if text.null_count else text
-        if pc.string_is_ascii(text).false_count:
-            text = pc.replace_substring(pc.utf8_normalize(text, "NFC"), "\N{NO-BREAK SPACE}", " ")
+        if (ascii := pc.string_is_ascii(text)).false_count:
+            # Not Arrow's NFC, whose result differs between its releases.
+            others = pc.invert(ascii)
+            composed = [unicodedata.normalize("NFC", v) for v in text.filter(others).to_pylist()]
+            text = pc.replace_with_mask(text, others, pa.array(composed, pa.string()))
+            text = pc.replace_substring(text, "\N{NO-BREAK SPACE}", " ")
             text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         return pc.utf8_trim_whitespace(text)
 
