@@ -36,9 +36,13 @@ def dense(parts: Parts) -> Tensor:
 
 
 def pairwise_products(parts: Parts) -> Tensor:
-    """[samples]: the sum of the dot products of all pairs of fields."""
-    halves = [part.sum().square().sum(1) - part.square_sum() for part in parts]
-    return 0.5 * torch.stack(halves).sum(0)
+    """[samples]: the sum of the dot products of all pairs of fields, over the number of fields.
+
+    The divisor only rescales the embeddings. Without it the sum's spread grows with the fields,
+    and a table rate that suits 8 of them ruins a model of 39.
+    """
+    doubled = [part.sum().square().sum(1) - part.square_sum() for part in parts]
+    return torch.stack(doubled).sum(0) / (2 * parts[0].fields)
 
 
 class FieldLinear(nn.Module):

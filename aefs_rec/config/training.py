@@ -28,7 +28,7 @@ class TrainConfig(Section, frozen=True):
     """How often the model is validated, and kept if it is the best so far."""
     checkpoint_every: Positive = 5000
     """Steps between checkpoints."""
-    learning_rate: Rate = 2e-3
+    learning_rate: Rate = 1e-3
     """Adam's rate for everything but the tables."""
     weight_decay: Weight = 0.0
     """L2 penalty on everything but the tables."""
@@ -36,12 +36,12 @@ class TrainConfig(Section, frozen=True):
     """Decay of the running average of the dense weights, which is what scores rows. 0 is off."""
     table_optimizer: TableOptimizer = "rowwise-adagrad"
     """The tables' fused optimizer. adam needs a GPU."""
-    table_learning_rate: Rate = 0.05
+    table_learning_rate: Rate = 0.07
     """The tables' rate. Their gradients are summed over a batch, not averaged."""
-    table_eps: Rate = 0.1
+    table_eps: Rate = 0.01
     """Added to the root of a row's squared gradients; it holds back rarely seen rows."""
     table_init: Literal["small", "xavier"] = "small"
-    """Initial rows: uniform within 0.01, or Xavier's bound for the whole id space."""
+    """Initial rows: uniform within 0.001, or Xavier's bound for the whole id space."""
     pipeline: Literal["exact", "stale", "off"] = "exact"
     """exact prepares later batches meanwhile; stale also selects one step early."""
     device: DeviceName = "auto"

@@ -50,6 +50,7 @@ class SyntheticLog:
     lengths: tuple[int, ...] = ()
     """List lengths of the first fields. A field with none, or 1, holds a single id."""
     contexts: int = 24
+    """With 1 there is no context column, and the same fields matter in every row."""
     planted: int = 5
     """Fields that matter in each context."""
     skew: float = 1.3
@@ -100,7 +101,7 @@ class SyntheticLog:
         self, generator: np.random.Generator, rows: int
     ) -> tuple[pa.Table, NDArray[np.float64]]:
         contexts = generator.integers(self.contexts, size=rows)
-        columns = {CONTEXT: pa.array(contexts)}
+        columns = {CONTEXT: pa.array(contexts)} if self.contexts > 1 else {}
         logits = np.full(rows, -1.5)
         for field, name in enumerate(self.names):
             length = self.lengths[field] if field < len(self.lengths) else 1

@@ -15,6 +15,9 @@ FEW_SAMPLES = 48
 class Vectors(Protocol):
     """Stands for a [samples, fields, width] tensor."""
 
+    @property
+    def fields(self) -> int: ...
+
     def linear(self, weight: Tensor) -> Tensor:
         """[samples, outputs], by a [fields, width, outputs] weight."""
 
@@ -36,6 +39,10 @@ class DenseVectors:
     """Vectors that are held as they are."""
 
     values: Tensor
+
+    @property
+    def fields(self) -> int:
+        return self.values.shape[1]
 
     def linear(self, weight: Tensor) -> Tensor:
         return self.values.flatten(1) @ weight.flatten(0, 1)
@@ -65,25 +72,28 @@ class DistinctVectors:
     weights: Tensor | None
     """[samples * fields]"""
 
+    @property
+    def fields(self) -> int:
+        return len(self.field_sizes)
+
     def linear(self, weight: Tensor) -> Tensor:
-        fields = len(self.field_sizes)
         # A GPU spends longer launching a product for each field than multiplying the duplicates.
-        if self.rows.is_cuda or len(self.slots.slot_offsets) <= FEW_SAMPLES * fields:
+        if self.rows.is_cuda or len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
             return DenseVectors(self.dense()).linear(weight)
         projected = _ProjectByField.apply(self.rows, weight, self.field_sizes)
-        return self.slots.sum(projected, self.weights, fields)
+        return self.slots.sum(projected, self.weights, self.fields)
 
     def sum(self) -> Tensor:
-        return self.slots.sum(self.rows, self.weights, len(self.field_sizes))
+        return self.slots.sum(self.rows, self.weights, self.fields)
 
     def square_sum(self) -> Tensor:
         squares = self.rows.square().sum(1, keepdim=True)
         weights = None if self.weights is None else self.weights.square()
-        return self.slots.sum(squares, weights, len(self.field_sizes)).squeeze(1)
+        return self.slots.sum(squares, weights, self.fields).squeeze(1)
 
     def dense(self) -> Tensor:
         vectors = self.slots.sum(self.rows, self.weights)
-        return vectors.view(-1, len(self.field_sizes), self.rows.shape[1])
+        return vectors.view(-1, self.fields, self.rows.shape[1])
 
     def scaled(self, gates: Tensor) -> "DistinctVectors":
         gates = gates.flatten()

@@ -16,7 +16,7 @@ from aefs_rec.parallel.plan import TABLE, RowWiseSharder, meta_collections, plan
 from aefs_rec.parallel.routing import Request, Router
 from aefs_rec.parallel.world import World
 
-SMALL_INIT = 0.01
+SMALL_INIT = 0.001
 INIT_BLOCK = 1 << 14
 FEWEST_ROWS = 4096  # so that every rank owns some, however small the data
 

@@ -14,7 +14,8 @@ from aefs_rec.selection.static import Static
 HIDDEN = 32
 EXPLORATION = 0.3
 GAIN_CLIP = 20.0
-INPUT_SCALE = 10.0
+# The controller shares the backbone's learning rate but must learn sooner, from small rows.
+INPUT_SCALE, OUTPUT_SCALE = 10.0, 3.0
 
 
 class Adaptive(Static):
@@ -33,7 +34,7 @@ class Adaptive(Static):
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         assert aux is not None
         with torch.set_grad_enabled(self.probing):
-            departures = self.controller(aux.detach() * INPUT_SCALE)
+            departures = self.controller(aux.detach() * INPUT_SCALE) * OUTPUT_SCALE
         worth = self.mean_gain.log() + departures.detach()
         if self.probing:
             self.quota.calibrate(worth, batch, self.tracking_rate)
@@ -44,7 +45,7 @@ class Adaptive(Static):
         return Choice(self.quota(worth, batch), departures)
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor:
-        assert choice.scores is not None
+        assert choice.scores is not None and choice.mask is not None
         super().learn(choice, gains)
         ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
         # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.

@@ -12,7 +12,7 @@ from aefs_rec.selection.quota import make_quota
 
 # Methods learn about the fields at every step at first, and then at one step in this many.
 PROBE_INTERVAL = 16
-EAGER_STEPS = 400
+EAGER_STEPS = 1000
 
 
 class AtRandom(Method):

@@ -36,7 +36,7 @@ class Static(AtRandom):
     def warmup_steps(self) -> int:
         if self.config.warmup_steps is not None:
             return self.config.warmup_steps
-        return min(self.clock.steps_per_epoch // 4, self.clock.total_steps // 4, 1000)
+        return min(self.clock.steps_per_epoch // 2, self.clock.total_steps // 4, 1000)
 
     @property
     def warming_up(self) -> bool:

@@ -1,6 +1,5 @@
 """The pipeline's first stage: read, remove duplicates, send the ids and copy to the device."""
 
-import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -65,7 +64,7 @@ class Loader:
         if self._stream is None:
             return loaded
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            loaded = _map(
+            loaded = map_tensors(
                 loaded, lambda host: host.pin_memory().to(self._device, non_blocking=True)
             )
             self._stream.synchronize()
@@ -74,14 +73,16 @@ class Loader:
     def _adopt(self, loaded: Loaded) -> Loaded:
         """Tell the allocator that this stream, too, uses what the copying stream allocated."""
         if self._stream is not None:
-            _map(loaded, lambda tensor: tensor.record_stream(torch.cuda.current_stream()))
+            map_tensors(loaded, lambda tensor: tensor.record_stream(torch.cuda.current_stream()))
         return loaded
 
 
-def _map(value: Any, change: Callable[[Tensor], Any]) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     """Apply `change` to every tensor in nested dataclasses."""
     if isinstance(value, Tensor):
         return change(value)
-    if dataclasses.is_dataclass(value):
-        return type(value)(**{name: _map(item, change) for name, item in vars(value).items()})
+    if hasattr(value, "__dataclass_fields__"):
+        return type(value)(
+            **{name: map_tensors(item, change) for name, item in vars(value).items()}
+        )
     return value

@@ -10,7 +10,7 @@ from aefs_rec.config.training import TrainConfig
 
 logger = logging.getLogger(__name__)
 
-STEPS_PER_EPOCH = 400
+STEPS_PER_EPOCH = 300
 BATCH_SIZES = (64, 4096)
 
 

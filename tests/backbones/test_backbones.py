@@ -17,7 +17,8 @@ def linear(layer, embeddings):
 
 
 def pairs(embeddings):
-    return sum((a * b).sum(1) for a, b in combinations(embeddings.unbind(1), 2))
+    fields = embeddings.unbind(1)
+    return sum((a * b).sum(1) for a, b in combinations(fields, 2)) / len(fields)
 
 
 def mlp(model, embeddings):

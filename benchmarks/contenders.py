@@ -1,0 +1,146 @@
+"""One workload on the present ranks: train every contender, then time them in turns."""
+
+import ctypes
+import gc
+import math
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.measure.quality import auc
+from aefs_rec.parallel.world import World
+from aefs_rec.selection.method import Clock
+from aefs_rec.training.evaluation import evaluate
+from aefs_rec.training.loop import training_blocks
+from aefs_rec.training.pipeline import Pipeline
+from benchmarks.stock import EmptyBags, Stock
+from benchmarks.traffic import metered
+from benchmarks.workloads import Workload
+
+CONTENDERS = {
+    "stock": (Stock, "none"),
+    "empty-bags": (EmptyBags, "aefs"),
+    "none": (Pipeline, "none"),
+    "aefs": (Pipeline, "aefs"),
+}
+STEADY_STEP = 100_000
+
+
+@dataclass
+class Result:
+    auc: float
+    """On held-out rows, after one epoch."""
+    first_epoch_samples_per_second: float
+    peak_mb: float
+    """The greatest over the ranks, from building the model to the end of that epoch."""
+    step_seconds: list[float] = field(default_factory=list)
+    """One mean for each round."""
+    samples_per_second: float = 0.0
+    bytes_per_step: float = 0.0
+    ids_per_step: float | None = None
+    rows_per_step: float | None = None
+    """Main ids, and the distinct ones. Only our own pipeline counts them."""
+    phase_ms: dict[str, float] = field(default_factory=dict)
+
+
+class Contender:
+    def __init__(self, name: str, workload: Workload, rows: int, train: dict, world: World) -> None:
+        self.world, self.batch_size = world, workload.batch_size * world.size
+        data, schema = workload.data(rows)
+        kind, method = CONTENDERS[name]
+        config = workload.config(method, world.size, train)
+        per_epoch = math.ceil(rows / self.batch_size)
+        baseline = _reset_peak(world.device)
+        self.model = kind(schema, config, world)
+        self.model.config = config
+        self.model.method.start_from(data.positive_rate)
+        self.model.method.clock = Clock(0, per_epoch, per_epoch * config.train.epochs)
+        self._steps = self.model.train(training_blocks(data, self.model, 0))
+        seconds = self._run(per_epoch)[0]
+        peak = max(world.gather(_peak(world.device) - baseline))
+        self.result = Result(self._auc(data), rows / seconds, peak / 1e6)
+        # The rounds time a long run's steps, after the controller's first, eager ones.
+        self.model.method.clock = replace(self.model.method.clock, step=STEADY_STEP)
+        self._run(2)
+        self._timed: list = []
+        self._sent = 0
+        if isinstance(self.model, Pipeline):
+            self.model.phases.seconds.clear()
+
+    def time_round(self, steps: int) -> None:
+        with metered() as sent:
+            seconds, reports = self._run(steps)
+        self.result.step_seconds.append(seconds / steps)
+        self._timed += reports
+        self._sent += sum(sent)
+
+    def finish(self) -> dict:
+        result, steps = self.result, len(self._timed)
+        result.samples_per_second = self.batch_size / statistics.median(result.step_seconds)
+        result.bytes_per_step = sum(self.world.gather(self._sent)) / steps
+        if isinstance(self.model, Pipeline):
+            result.ids_per_step = statistics.mean(step.main_ids for step in self._timed)
+            result.rows_per_step = statistics.mean(step.main_rows for step in self._timed)
+            result.phase_ms = {k: 1e3 * s / steps for k, s in self.model.phases.seconds.items()}
+            self.model.close()
+        return asdict(result)
+
+    def _run(self, steps: int) -> tuple[float, list]:
+        self.world.gather(None)
+        start = time.perf_counter()
+        reports = list(islice(self._steps, steps))
+        if self.world.device.type == "cuda":
+            torch.cuda.synchronize()
+        return max(self.world.gather(time.perf_counter() - start)), reports
+
+    def _auc(self, data: Prepared) -> float:
+        model, world = self.model, self.world
+        blocks: Iterator = data.batches(
+            "valid", self.batch_size, rank=world.rank, world_size=world.size
+        )
+        if isinstance(model, Pipeline):
+            with model.optimizer.averaged():
+                return evaluate(model, blocks)[0].auc
+        mine = [(model.logits(block).cpu().numpy(), block.labels) for block in blocks]
+        logits, labels = zip(*(pair for pairs in world.gather(mine) for pair in pairs), strict=True)
+        return auc(np.concatenate(logits), np.concatenate(labels))
+
+
+def compare(
+    names: list[str],
+    workload: Workload,
+    rows: int,
+    train: dict,
+    rounds: int,
+    steps: int,
+    world: World,
+) -> dict[str, dict]:
+    contenders = {name: Contender(name, workload, rows, train, world) for name in names}
+    for turn in range(rounds):
+        for name in names[:: -1 if turn % 2 else 1]:
+            contenders[name].time_round(steps)
+    return {name: contender.finish() for name, contender in contenders.items()}
+
+
+def _reset_peak(device: torch.device) -> int:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return _peak(device)
+
+
+def _peak(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])

@@ -1,0 +1,202 @@
+"""The opponents, built the way TorchRec's own examples are: one table for each field."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.streamable import Pipelineable
+
+from aefs_rec.config.run import Config
+from aefs_rec.embedding.batch import Batcher
+from aefs_rec.embedding.vectors import DenseVectors
+from aefs_rec.features.block import Block
+from aefs_rec.features.schema import Schema
+from aefs_rec.parallel.dense import DenseOptimizer
+from aefs_rec.parallel.plan import RowWiseSharder
+from aefs_rec.parallel.tables import SMALL_INIT
+from aefs_rec.parallel.world import World
+from aefs_rec.selection import METHODS
+from aefs_rec.selection.method import summed_log_loss
+from aefs_rec.training.loader import map_tensors
+
+
+@dataclass
+class StockBatch(Pipelineable):
+    features: KeyedJaggedTensor
+    labels: Tensor
+
+    @classmethod
+    def of(cls, schema: Schema, block: Block, device: torch.device) -> "StockBatch":
+        """Every list of a workload's field has the same length, which keeps this to a few copies."""
+        rows, singles = block.ids.shape
+        widths = block.list_lengths.max(0, initial=0)
+        lists = np.split(block.list_ids.reshape(rows, widths.sum()), widths.cumsum()[:-1], axis=1)
+        values = np.concatenate([part.ravel() for part in (block.ids.T, *lists)], dtype=np.int64)
+        lengths = np.repeat([1] * singles + widths.tolist(), rows).astype(np.int32)
+        features = KeyedJaggedTensor.from_lengths_sync(
+            schema.names, torch.from_numpy(values), torch.from_numpy(lengths)
+        )
+        batch = cls(features, torch.tensor(block.labels))
+        return (
+            cls(features.pin_memory(), batch.labels.pin_memory())
+            if device.type == "cuda"
+            else batch
+        )
+
+    def to(self, device: torch.device, non_blocking: bool) -> "StockBatch":
+        parts = (self.features, self.labels)
+        return StockBatch(*(part.to(device, non_blocking=non_blocking) for part in parts))
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        self.features.record_stream(stream)
+        self.labels.record_stream(stream)
+
+
+def collection(schema: Schema, width: int) -> EmbeddingBagCollection:
+    tables = [
+        EmbeddingBagConfig(
+            name=field.name,
+            feature_names=[field.name],
+            num_embeddings=field.rows,
+            embedding_dim=width,
+            weight_init_min=-SMALL_INIT,
+            weight_init_max=SMALL_INIT,
+        )
+        for field in schema.fields
+    ]
+    return EmbeddingBagCollection(tables, device=torch.device("meta"))
+
+
+class FusedSharder(EmbeddingBagCollectionSharder):
+    """Any placement that keeps the fused optimizer and each row whole, and so the same update."""
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        allowed = ("table_wise", "row_wise", "table_row_wise")
+        return [kind for kind in super().sharding_types(compute_device_type) if kind in allowed]
+
+
+def shard(module: nn.Module, config: Config, world: World, **options) -> DistributedModelParallel:
+    sharders = [FusedSharder(fused_params=RowWiseSharder(config.train).fused_params)]
+    planner = EmbeddingShardingPlanner(
+        Topology(world.size, world.device.type, local_world_size=world.local_size),
+        batch_size=config.train.batch_size // world.size,
+        storage_reservation=FixedPercentageStorageReservation(0.1),
+    )
+    plan = planner.plan(module, sharders)
+    return DistributedModelParallel(
+        module, device=world.device, plan=plan, sharders=sharders, **options
+    )
+
+
+class Head(nn.Module):
+    """Our backbone, on the pooled embeddings in whatever order the plan gives them."""
+
+    def __init__(self, schema: Schema, config: Config, ranks: int) -> None:
+        super().__init__()
+        self.method = METHODS["none"](schema, config.model)
+        self.shape, self.ranks = (len(schema), config.model.dim), ranks
+        self.reduced = config.train.precision == "bfloat16"
+
+    def forward(self, pooled: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(pooled.device.type, torch.bfloat16, enabled=self.reduced):
+            logits = self.method.predict([DenseVectors(pooled.unflatten(1, self.shape))])
+        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        return loss * self.ranks, logits.detach()  # TorchRec divides gradients by the ranks
+
+
+class StockModel(nn.Module):
+    def __init__(self, schema: Schema, config: Config, ranks: int) -> None:
+        super().__init__()
+        self.tables = collection(schema, config.model.dim)
+        self.head = Head(schema, config, ranks)
+
+    def forward(self, batch: StockBatch) -> tuple[Tensor, Tensor]:
+        return self.head(self.tables(batch.features).values(), batch.labels)
+
+
+class Stock:
+    """All fields, with the planner, fused optimizers and `TrainPipelineSparseDist`."""
+
+    def __init__(self, schema: Schema, config: Config, world: World) -> None:
+        torch.manual_seed(config.train.seed)
+        self.schema, self.world = schema, world
+        model = StockModel(schema, config, world.size)
+        self.method = model.head.method
+        self.model = shard(model, config, world)
+        dense = [
+            weight for _, weight in in_backward_optimizer_filter(self.method.named_parameters())
+        ]
+        adam = torch.optim.Adam(dense, lr=config.train.learning_rate, fused=True)
+        self.pipeline = TrainPipelineSparseDist(self.model, adam, world.device)
+
+    def train(self, blocks: Iterator[Block]) -> Iterator[None]:
+        batches = (StockBatch.of(self.schema, block, self.world.device) for block in blocks)
+        while True:
+            self.pipeline.progress(batches)
+            yield
+
+    @torch.no_grad()
+    def logits(self, block: Block) -> Tensor:
+        batch = StockBatch.of(self.schema, block, self.world.device).to(self.world.device, False)
+        model = self.model.module
+        # The pipeline has replaced the instance's forward with one that takes its own batches.
+        pooled = type(model.tables).forward(model.tables, batch.features)
+        return model.head(pooled.values(), batch.labels)[1]
+
+
+class EmptyBags:
+    """Our AEFS on stock lookups, the obvious way: a skipped field is an empty bag."""
+
+    def __init__(self, schema: Schema, config: Config, world: World) -> None:
+        torch.manual_seed(config.train.seed)
+        self.schema, self.world, self.batcher = schema, world, Batcher(schema)
+        self.method = METHODS["aefs"](schema, config.model).to(world.device)
+        widths = self.method.table_widths
+        tables = nn.ModuleDict({name: collection(schema, width) for name, width in widths.items()})
+        self.tables = shard(tables, config, world, init_data_parallel=False).module
+        self.optimizer = DenseOptimizer(self.method, config.train, world)
+
+    def train(self, blocks: Iterator[Block]) -> Iterator[None]:
+        for block in blocks:
+            batch, logits = self._forward(block)
+            loss = summed_log_loss(logits, batch)
+            loss.backward()
+            self.optimizer.reduce(loss.detach().view(1))
+            self.optimizer.step(self.method.clock.step)
+            self.method.clock = replace(self.method.clock, step=self.method.clock.step + 1)
+            yield
+
+    @torch.no_grad()
+    def logits(self, block: Block) -> Tensor:
+        self.method.eval()
+        logits = self._forward(block)[1]
+        self.method.train()
+        return logits
+
+    def _forward(self, block: Block):
+        device, names = self.world.device, self.schema.names
+        batch = map_tensors(self.batcher(block)[0], lambda tensor: tensor.to(device))
+        features = StockBatch.of(self.schema, block, device).features.to(device)
+        aux = self._look_up("aux", features)
+        choice = self.method.choose(batch, aux)
+        bags, lengths = choice.mask.T.flatten(), features.lengths()
+        kept = KeyedJaggedTensor.from_lengths_sync(
+            names, features.values()[bags.repeat_interleave(lengths)], lengths * bags
+        )
+        return batch, self.method(batch, choice, DenseVectors(self._look_up("main", kept)), aux)[0]
+
+    def _look_up(self, table: str, features: KeyedJaggedTensor) -> Tensor:
+        pooled = self.tables[table](features).to_dict()
+        vectors = torch.stack([pooled[name] for name in self.schema.names], 1)
+        if vectors.requires_grad:
+            vectors.register_hook(lambda gradient: gradient * self.world.size)
+        return vectors
