@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from aefs_rec.features.block import ranges
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 """Masks that keep the first 0 to 8 bytes of a word."""
 
@@ -40,12 +40,12 @@ def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:
     word_at = words_at_each_byte(data[offsets[0] : offsets[-1]].to_pybytes())
 
     if lengths.max() <= 8:
-        sums = mix((word_at[starts] & LOW_BYTES[lengths]) + _GOLDEN)
+        sums = mix((word_at[starts] & LOW_BYTES[lengths]) + GOLDEN)
     else:
         counts = np.maximum((lengths + 7) // 8, 1)
         place = ranges(np.zeros_like(counts), counts)
         left = np.minimum(np.repeat(lengths, counts) - 8 * place, 8)
         words = word_at[np.repeat(starts, counts) + 8 * place] & LOW_BYTES[left]
-        mixed = mix(words + (place + 1).astype(np.uint64) * _GOLDEN)
+        mixed = mix(words + (place + 1).astype(np.uint64) * GOLDEN)
         sums = np.add.reduceat(mixed, np.cumsum(counts) - counts)
-    return mix(sums + lengths.astype(np.uint64) * _GOLDEN)
+    return mix(sums + lengths.astype(np.uint64) * GOLDEN)

@@ -12,8 +12,9 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import KJTList
 
 from aefs_rec.config.training import TrainConfig
+from aefs_rec.features.initial_rows import InitialRows
 from aefs_rec.parallel.plan import TABLE, RowWiseSharder, meta_collections, plan_tables
-from aefs_rec.parallel.routing import Request, Router
+from aefs_rec.parallel.routing import Request, Router, scattering_stride
 from aefs_rec.parallel.world import World
 
 SMALL_INIT = 0.001
@@ -76,17 +77,24 @@ class Tables:
         return Fetch(self, request, owned, self.widths[name])
 
     def _initialise(self, config: TrainConfig) -> None:
-        """Draw rows in fixed blocks, so that they do not depend on the number of ranks."""
-        for table, (name, width) in enumerate(self.widths.items()):
-            bound = SMALL_INIT if config.table_init == "small" else (6 / (self.rows + width)) ** 0.5
-            shard = self.shard(name)
-            end = self.first_row + len(shard)
-            for start in range(self.first_row // INIT_BLOCK * INIT_BLOCK, end, INIT_BLOCK):
-                generator = np.random.default_rng([config.seed, table, start])
-                first, last = max(start, self.first_row), min(start + INIT_BLOCK, end)
-                block = generator.random((last - start, shard.shape[1]), dtype=np.float32)
-                values = torch.from_numpy(block[first - start :]).sub_(0.5).mul_(2 * bound)
-                shard[first - self.first_row : last - self.first_row] = values
+        """A row's value follows from its id, and so not from the number of ranks."""
+        inverse = pow(scattering_stride(self.rows), -1, self.rows)
+        for name, initial in initial_rows(self.rows, self.widths, config).items():
+            first = self.first_row
+            for block in self.shard(name).split(INIT_BLOCK):
+                ids = np.arange(first, first + len(block)) * inverse % self.rows
+                block.zero_()[:, : initial.width] = torch.from_numpy(initial(ids))
+                first += len(block)
+
+
+def initial_rows(rows: int, widths: dict[str, int], config: TrainConfig) -> dict[str, InitialRows]:
+    def bound(width: int) -> float:
+        return SMALL_INIT if config.table_init == "small" else (6 / (rows + width)) ** 0.5
+
+    return {
+        name: InitialRows(config.seed << 8 | table, width, bound(width))
+        for table, (name, width) in enumerate(widths.items())
+    }
 
 
 class Fetch:
