@@ -6,7 +6,6 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -63,12 +62,13 @@ class Contender:
         self.model.config = config
         self.model.method.start_from(data.positive_rate)
         self.model.method.clock = Clock(0, per_epoch, per_epoch * config.train.epochs)
-        self._steps = self.model.train(training_blocks(data, self.model, 0))
-        seconds = self._run(per_epoch)[0]
+        self._steps = self.model.train(islice(training_blocks(data, self.model, 0), per_epoch))
+        seconds = self._run(None)[0]
         peak = max(world.gather(_peak(world.device) - baseline))
         self.result = Result(self._auc(data), rows / seconds, peak / 1e6)
         # The rounds time a long run's steps, after the controller's first, eager ones.
         self.model.method.clock = replace(self.model.method.clock, step=STEADY_STEP)
+        self._steps = self.model.train(training_blocks(data, self.model, per_epoch))
         self._run(2)
         self._timed: list = []
         self._sent = 0
@@ -93,7 +93,7 @@ class Contender:
             self.model.close()
         return asdict(result)
 
-    def _run(self, steps: int) -> tuple[float, list]:
+    def _run(self, steps: int | None) -> tuple[float, list]:
         self.world.gather(None)
         start = time.perf_counter()
         reports = list(islice(self._steps, steps))
@@ -103,15 +103,15 @@ class Contender:
 
     def _auc(self, data: Prepared) -> float:
         model, world = self.model, self.world
-        blocks: Iterator = data.batches(
-            "valid", self.batch_size, rank=world.rank, world_size=world.size
+        blocks = list(
+            data.batches("valid", self.batch_size, rank=world.rank, world_size=world.size)
         )
         if isinstance(model, Pipeline):
             with model.optimizer.averaged():
-                return evaluate(model, blocks)[0].auc
-        mine = [(model.logits(block).cpu().numpy(), block.labels) for block in blocks]
-        logits, labels = zip(*(pair for pairs in world.gather(mine) for pair in pairs), strict=True)
-        return auc(np.concatenate(logits), np.concatenate(labels))
+                return evaluate(model, iter(blocks))[0].auc
+        logits = torch.cat(model.logits(iter(blocks))).cpu().numpy()
+        labels = np.concatenate([block.labels for block in blocks])
+        return auc(np.concatenate(world.gather(logits)), np.concatenate(world.gather(labels)))
 
 
 def compare(

@@ -1,6 +1,7 @@
 """The opponents, built the way TorchRec's own examples are: one table for each field."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,7 +37,7 @@ class StockBatch(Pipelineable):
 
     @classmethod
     def of(cls, schema: Schema, block: Block, device: torch.device) -> "StockBatch":
-        """Every list of a workload's field has the same length, which keeps this to a few copies."""
+        """A workload field's lists all have one length, which keeps this to a few copies."""
         rows, singles = block.ids.shape
         widths = block.list_lengths.max(0, initial=0)
         lists = np.split(block.list_ids.reshape(rows, widths.sum()), widths.cumsum()[:-1], axis=1)
@@ -138,19 +139,20 @@ class Stock:
         adam = torch.optim.Adam(dense, lr=config.train.learning_rate, fused=True)
         self.pipeline = TrainPipelineSparseDist(self.model, adam, world.device)
 
-    def train(self, blocks: Iterator[Block]) -> Iterator[None]:
-        batches = (StockBatch.of(self.schema, block, self.world.device) for block in blocks)
-        while True:
-            self.pipeline.progress(batches)
-            yield
+    def train(self, blocks: Iterator[Block]) -> Iterator[Tensor]:
+        self.model.train()
+        return self._progress(blocks)
 
     @torch.no_grad()
-    def logits(self, block: Block) -> Tensor:
-        batch = StockBatch.of(self.schema, block, self.world.device).to(self.world.device, False)
-        model = self.model.module
-        # The pipeline has replaced the instance's forward with one that takes its own batches.
-        pooled = type(model.tables).forward(model.tables, batch.features)
-        return model.head(pooled.values(), batch.labels)[1]
+    def logits(self, blocks: Iterator[Block]) -> list[Tensor]:
+        self.model.eval()
+        return list(self._progress(blocks))
+
+    def _progress(self, blocks: Iterator[Block]) -> Iterator[Tensor]:
+        batches = (StockBatch.of(self.schema, block, self.world.device) for block in blocks)
+        with suppress(StopIteration):
+            while True:
+                yield self.pipeline.progress(batches)
 
 
 class EmptyBags:
@@ -166,6 +168,7 @@ class EmptyBags:
         self.optimizer = DenseOptimizer(self.method, config.train, world)
 
     def train(self, blocks: Iterator[Block]) -> Iterator[None]:
+        self.method.train()
         for block in blocks:
             batch, logits = self._forward(block)
             loss = summed_log_loss(logits, batch)
@@ -176,11 +179,10 @@ class EmptyBags:
             yield
 
     @torch.no_grad()
-    def logits(self, block: Block) -> Tensor:
+    def logits(self, blocks: Iterator[Block]) -> list[Tensor]:
         self.method.eval()
-        logits = self._forward(block)[1]
-        self.method.train()
-        return logits
+        with self.optimizer.averaged():
+            return [self._forward(block)[1] for block in blocks]
 
     def _forward(self, block: Block):
         device, names = self.world.device, self.schema.names

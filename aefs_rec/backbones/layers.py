@@ -1,5 +1,6 @@
 """The layers that backbones share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.ranks import sum_over_ranks
+
+FULL_PAIRS = 16
+"""Up to this many pairs of fields count in full; more share that weight."""
 
 Parts = Sequence[Vectors]
 """A backbone's input. A field's embedding is its vectors in all parts, end to end."""
@@ -36,13 +40,14 @@ def dense(parts: Parts) -> Tensor:
 
 
 def pairwise_products(parts: Parts) -> Tensor:
-    """[samples]: the sum of the dot products of all pairs of fields, over the number of fields.
+    """[samples]: the sum of the dot products of all pairs of fields, times a constant.
 
-    The divisor only rescales the embeddings. Without it the sum's spread grows with the fields,
+    The constant only rescales the embeddings. Without it the sum's spread grows with the fields,
     and a table rate that suits 8 of them ruins a model of 39.
     """
     doubled = [part.sum().square().sum(1) - part.square_sum() for part in parts]
-    return torch.stack(doubled).sum(0) / (2 * parts[0].fields)
+    pairs = math.comb(parts[0].fields, 2)
+    return torch.stack(doubled).sum(0) * (0.5 * FULL_PAIRS / max(pairs, FULL_PAIRS))
 
 
 class FieldLinear(nn.Module):

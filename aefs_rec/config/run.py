@@ -31,6 +31,7 @@ PRESETS: dict[str, Settings] = {
             "learning_rate": 1e-3,
             "weight_decay": 1e-6,
             "averaging": 0.0,
+            "calibrate": False,
             "table_optimizer": "adam",
             "table_learning_rate": 1e-3,
             "table_eps": 1e-8,

@@ -34,6 +34,8 @@ class TrainConfig(Section, frozen=True):
     """L2 penalty on everything but the tables."""
     averaging: Annotated[float, Meta(ge=0, lt=1)] = 0.99
     """Decay of the running average of the dense weights, which is what scores rows. 0 is off."""
+    calibrate: bool = True
+    """Shift all logits alike, so that the validation rows' mean prediction is their click rate."""
     table_optimizer: TableOptimizer = "rowwise-adagrad"
     """The tables' fused optimizer. adam needs a GPU."""
     table_learning_rate: Rate = 0.07

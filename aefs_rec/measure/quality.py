@@ -47,6 +47,19 @@ def measure_quality(
     )
 
 
+def calibrating_shift(logits: Floats, labels: Floats, weights: Floats | None = None) -> float:
+    """What to add to all logits for the least log loss; their mean rate is then the true one."""
+    rate, shift = np.average(labels, weights=weights), 0.0
+    for _ in range(50):
+        predicted = sigmoid(logits + shift)
+        slope = np.average(predicted * (1 - predicted), weights=weights) + 1e-12
+        step = float(np.clip((rate - np.average(predicted, weights=weights)) / slope, -1, 1))
+        shift += step
+        if abs(step) < 1e-6:
+            break
+    return shift
+
+
 def auc(
     scores: Floats,
     labels: NDArray[np.number],

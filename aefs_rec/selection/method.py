@@ -46,6 +46,7 @@ class Method(nn.Module):
     """
 
     prior: Tensor
+    shift: Tensor
 
     def __init__(
         self, schema: Schema, config: ModelConfig, *, aux: bool = False, fill: bool = False
@@ -57,6 +58,7 @@ class Method(nn.Module):
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
         self.backbone = BACKBONES[config.backbone](Shape(len(schema), widths), config)
         self.register_buffer("prior", torch.zeros(()))
+        self.register_buffer("shift", torch.zeros(()))  # fitted at validation; never in training
 
     def start_from(self, positive_rate: float) -> None:
         """Make the untrained model predict the base rate."""
@@ -78,4 +80,5 @@ class Method(nn.Module):
         return self.predict([main]), None
 
     def predict(self, parts: Parts) -> Tensor:
-        return self.backbone(parts).float() + self.prior
+        offset = self.prior if self.training else self.prior + self.shift
+        return self.backbone(parts).float() + offset

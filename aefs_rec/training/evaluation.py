@@ -1,12 +1,13 @@
 """Scoring labelled rows on all ranks, and measuring the result exactly."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from aefs_rec.features.block import Block
-from aefs_rec.measure.quality import Quality, measure_quality
+from aefs_rec.measure.quality import Quality, calibrating_shift, measure_quality
 from aefs_rec.measure.selection import Selection, measure_selection
 from aefs_rec.training.pipeline import Pipeline
 
@@ -14,8 +15,13 @@ SCORING_ROWS = 8192
 """Rows that a rank scores at once."""
 
 
-def evaluate(pipeline: Pipeline, blocks: Iterator[Block]) -> tuple[Quality, Selection]:
-    """`blocks` are this rank's rows; the result covers all ranks' rows."""
+def evaluate(
+    pipeline: Pipeline, blocks: Iterator[Block], calibrate: bool = False
+) -> tuple[Quality, Selection]:
+    """`blocks` are this rank's rows; the result covers all ranks' rows.
+
+    With `calibrate`, the model's shift is first fitted to these rows.
+    """
     world, names = pipeline.world, pipeline.schema.names
     selected = torch.zeros(len(names), dtype=torch.int64, device=world.device)
     parts = []
@@ -27,12 +33,15 @@ def evaluate(pipeline: Pipeline, blocks: Iterator[Block]) -> tuple[Quality, Sele
         selected += len(block) if mask is None else mask.sum(0)
     gathered = world.gather_on_first((parts, selected.tolist()))
 
-    def measure() -> tuple[Quality, Selection]:
+    def measure() -> tuple[Quality, Selection, float]:
         by_column = zip(*(part for parts, _ in gathered for part in parts), strict=True)
-        quality = measure_quality(
-            *(None if pieces[0] is None else np.concatenate(pieces) for pieces in by_column)  # type: ignore[arg-type]
-        )
+        joined: list[Any] = [None if one[0] is None else np.concatenate(one) for one in by_column]
+        logits, labels, weights, users = joined
+        shift = calibrating_shift(logits, labels, weights) if calibrate else 0.0
+        quality = measure_quality(logits + shift, labels, weights, users)
         counts = np.sum([counts for _, counts in gathered], axis=0).tolist()
-        return quality, measure_selection(names, counts, quality.rows)
+        return quality, measure_selection(names, counts, quality.rows), shift
 
-    return world.on_first(measure)
+    quality, selection, shift = world.on_first(measure)
+    pipeline.method.shift += shift
+    return quality, selection

@@ -116,7 +116,7 @@ class Trainer:
         world = self.pipeline.world
         rows = SCORING_ROWS * world.size
         blocks = self.data.batches(split, rows, rank=world.rank, world_size=world.size)
-        return evaluate(self.pipeline, blocks)
+        return evaluate(self.pipeline, blocks, split == "valid" and self.settings.calibrate)
 
     def _training_state(self) -> dict[str, Any]:
         return model_state(self.pipeline) | {

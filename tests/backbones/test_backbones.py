@@ -18,7 +18,7 @@ def linear(layer, embeddings):
 
 def pairs(embeddings):
     fields = embeddings.unbind(1)
-    return sum((a * b).sum(1) for a, b in combinations(fields, 2)) / len(fields)
+    return sum((a * b).sum(1) for a, b in combinations(fields, 2))
 
 
 def mlp(model, embeddings):
