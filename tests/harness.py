@@ -8,8 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[1]
 DEVICE = os.environ.get("AEFS_TEST_DEVICE", "cpu")
@@ -62,6 +66,58 @@ def _command(folder, arguments):
     runpy.run_module("aefs_rec", run_name="__main__")
 
 
+class Job:
+    """An `aefs` command on ranks with no launcher, so that nothing but they can end the job.
+
+    `sabotage(rank)` runs first in each. Leaving the `with` block kills those that remain.
+    """
+
+    def __init__(self, size, *arguments, sabotage=None):
+        self._folder = tempfile.TemporaryDirectory()
+        shared = (Path(self._folder.name), size, [str(one) for one in arguments], sabotage)
+        self.ranks = [_context.Process(target=_job, args=(rank, *shared)) for rank in range(size)]
+
+    def __enter__(self):
+        for rank in self.ranks:
+            rank.start()
+        return self
+
+    def __exit__(self, *error):
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.join()
+        self._folder.cleanup()
+
+    def wait(self, ranks=None, timeout=180):
+        """The exit codes of these ranks, or of all."""
+        chosen = [self.ranks[rank] for rank in ranks or range(len(self.ranks))]
+        until(lambda: not any(rank.is_alive() for rank in chosen), timeout)
+        return [rank.exitcode for rank in chosen]
+
+    def log(self, rank=0):
+        file = Path(self._folder.name, str(rank), "err")
+        return file.read_text() if file.exists() else ""
+
+
+def _job(rank, folder, size, arguments, sabotage):
+    from aefs_rec.parallel.meeting import STORE_VARIABLE
+
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(size), STORE_VARIABLE: f"{folder}/store"}
+    (folder / str(rank)).mkdir()
+    if sabotage:
+        sabotage(rank)
+    _command(folder / str(rank), arguments)
+
+
+def until(condition, timeout=180):
+    """Wait for `condition()` to hold."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting after {timeout} s"
+        time.sleep(0.005)
+
+
 def _run_all(processes, timeout):
     """Until all have ended, one has failed, or the time is up."""
     deadline = time.monotonic() + timeout
@@ -81,11 +137,43 @@ def _run_all(processes, timeout):
 
 def launch(*command, timeout=400):
     """Run an installed program, such as torchx, from the project's root."""
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return subprocess.run(
         ["timeout", str(timeout), *map(str, command)],  # SIGTERM lets a launcher end its ranks
         cwd=ROOT,
-        env=os.environ | {"PATH": path},
+        env=_environment(),
         capture_output=True,
         text=True,
     )
+
+
+@contextmanager
+def launched(*command, log):
+    """`launch` in the background. Leaving the block kills whatever it started."""
+    mark = uuid.uuid4().hex
+
+    def processes():
+        everyone = psutil.process_iter(["environ"])
+        return [one for one in everyone if (one.info["environ"] or {}).get("AEFS_TEST_JOB") == mark]
+
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            cwd=ROOT,
+            env=_environment() | {"AEFS_TEST_JOB": mark},
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        yield process, processes
+    finally:
+        for leftover in processes():
+            with suppress(psutil.NoSuchProcess):
+                leftover.kill()
+        process.wait()
+
+
+def _environment():
+    """As a user has it, who names no network interface."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    kept = {name: value for name, value in os.environ.items() if "SOCKET_IFNAME" not in name}
+    return kept | {"PATH": path}

@@ -7,6 +7,8 @@ import time
 from importlib import import_module, metadata
 
 from aefs_rec.errors import UserError
+from aefs_rec.parallel.failure import JobFailure, exit_now
+from aefs_rec.parallel.signals import terminate_with_parent
 
 COMMANDS = {
     "init": "Draft a config from a data file",
@@ -34,6 +36,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("aefs_rec")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        terminate_with_parent()
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
@@ -43,5 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
             time.sleep(10)  # if rank 0 has the same error, it reports it and the job ends
         print(f"aefs: {error}", file=sys.stderr)
         sys.exit(2)
+    except JobFailure as failure:
+        exit_now(str(failure), 1)
     except KeyboardInterrupt:
         sys.exit(130)

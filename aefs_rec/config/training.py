@@ -28,6 +28,8 @@ class TrainConfig(Section, frozen=True):
     """How often the model is validated, and kept if it is the best so far."""
     checkpoint_every: Positive = 5000
     """Steps between checkpoints."""
+    warm_start: str | None = None
+    """An earlier run's folder. Training starts from its best model, on this run's data."""
     learning_rate: Rate = 1e-3
     """Adam's rate for everything but the tables."""
     weight_decay: Weight = 0.0
@@ -44,6 +46,8 @@ class TrainConfig(Section, frozen=True):
     """Added to the root of a row's squared gradients; it holds back rarely seen rows."""
     table_init: Literal["small", "xavier"] = "small"
     """Initial rows: uniform within 0.001, or Xavier's bound for the whole id space."""
+    table_memory: Literal["auto", "device", "host"] = "auto"
+    """Where GPU ranks keep the tables. auto moves those that do not fit to host memory (UVM)."""
     pipeline: Literal["exact", "stale", "off"] = "exact"
     """exact prepares later batches meanwhile; stale also selects one step early."""
     device: DeviceName = "auto"

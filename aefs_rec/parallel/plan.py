@@ -1,8 +1,8 @@
 """The tables as TorchRec modules, and the planner's placement of them."""
 
 import logging
+from dataclasses import dataclass
 
-import psutil
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
@@ -15,7 +15,10 @@ from torchrec.distributed.types import ShardingPlan
 
 from aefs_rec.config.training import TableOptimizer, TrainConfig
 from aefs_rec.errors import UserError
+from aefs_rec.parallel.memory import free_host_memory
 from aefs_rec.parallel.world import World
+
+logger = logging.getLogger(__name__)
 
 TABLE = "rows"
 """Each collection holds all fields' tables end to end, under this name."""
@@ -26,6 +29,10 @@ OPTIMIZERS = {
     "sgd": EmbOptimType.EXACT_SGD,
     "adam": EmbOptimType.ADAM,
 }
+# UVM's cached kernel is left out: its cache would go stale when a model is loaded in place.
+GPU_KERNELS = {"auto": ["fused", "fused_uvm"], "device": ["fused"], "host": ["fused_uvm"]}
+RESERVED = 0.1
+"""The share of free memory that is left for everything but the tables."""
 
 # These warn about tools and tracing modes that are not in use.
 logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
@@ -43,12 +50,13 @@ class RowWiseSharder(EmbeddingBagCollectionSharder):
                 "eps": config.table_eps,
             }
         )
+        self._gpu_kernels = GPU_KERNELS[config.table_memory]
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return ["row_wise"]
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        return ["fused"]
+        return self._gpu_kernels if compute_device_type == "cuda" else ["fused"]
 
 
 def stored_width(width: int) -> int:
@@ -76,32 +84,59 @@ def meta_collections(rows: int, widths: dict[str, int]) -> nn.ModuleDict:
     return nn.ModuleDict({name: collection(width) for name, width in widths.items()})
 
 
+@dataclass(frozen=True)
+class Hardware:
+    """What the planner knows of the job. Memory is the free bytes of the rank with the least."""
+
+    ranks: int
+    ranks_per_host: int
+    host_memory: int
+    gpu_memory: int | None = None
+
+
 def plan_tables(
     rows: int, widths: dict[str, int], config: TrainConfig, world: World
 ) -> ShardingPlan:
     """The same plan on every rank, or a refusal before anything is allocated."""
-    on_gpu = world.device.type == "cuda"
-    host_memory = psutil.virtual_memory().available // world.local_size
-    free = min(world.gather(torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_memory))
+    gpu = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else None
+    hosts, gpus = zip(*world.gather((free_host_memory(world.local_size), gpu)), strict=True)
+    hardware = Hardware(world.size, world.local_size, min(hosts), gpu and min(gpus))
+    return plan_for(rows, widths, config, hardware)
+
+
+def plan_for(
+    rows: int, widths: dict[str, int], config: TrainConfig, hardware: Hardware
+) -> ShardingPlan:
+    on_gpu = hardware.gpu_memory is not None
+    room = {}
+    if hardware.gpu_memory is not None and config.table_memory != "host":
+        room["on its GPU"] = hardware.gpu_memory
+    if not on_gpu or config.table_memory != "device":
+        room["in host memory"] = hardware.host_memory
     needed = sum(table_bytes(rows, width, config.table_optimizer) for width in widths.values())
+    free = " and ".join(f"{size / 2**30:.1f} GiB free {where}" for where, size in room.items())
     refusal = UserError(
-        f"The tables ({rows:,} rows) need {needed / world.size / 2**30:.1f} GiB on each of "
-        f"{world.size} ranks, and a rank has {free / 2**30:.1f} GiB free. Use more hosts, a "
-        "smaller model.dim, a larger data.min_count, or hashing."
+        f"The tables ({rows:,} rows) need {needed / hardware.ranks / 2**30:.1f} GiB on each of "
+        f"{hardware.ranks} ranks, and a rank has {free}. Use more hosts, a smaller model.dim, "
+        "a larger data.min_count, or hashing."
     )
-    if needed > 0.9 * free * world.size:
+    if needed > (1 - RESERVED) * sum(room.values()) * hardware.ranks:
         raise refusal
     topology = Topology(
-        world_size=world.size,
-        local_world_size=world.local_size,
-        compute_device=world.device.type,
-        hbm_cap=free if on_gpu else None,
-        ddr_cap=None if on_gpu else free,
+        world_size=hardware.ranks,
+        local_world_size=hardware.ranks_per_host,
+        compute_device="cuda" if on_gpu else "cpu",
+        hbm_cap=hardware.gpu_memory,
+        ddr_cap=hardware.host_memory,
     )
     planner = EmbeddingShardingPlanner(
-        topology, storage_reservation=FixedPercentageStorageReservation(0.1)
+        topology, storage_reservation=FixedPercentageStorageReservation(RESERVED)
     )
     try:
-        return planner.plan(meta_collections(rows, widths), [RowWiseSharder(config)])
+        plan = planner.plan(meta_collections(rows, widths), [RowWiseSharder(config)])
     except PlannerError:
         raise refusal from None
+    for name in widths:
+        if plan.get_plan_for_module(name)[TABLE].compute_kernel == "fused_uvm":
+            logger.info("The %s tables are in host memory (UVM), which is slower.", name)
+    return plan

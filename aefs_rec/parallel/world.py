@@ -1,8 +1,9 @@
 """This process's place in the job: its rank, its device and its process groups."""
 
-import os
-import socket
+import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,6 +14,9 @@ import torch.distributed as dist
 
 from aefs_rec.config.training import DeviceName
 from aefs_rec.errors import UserError
+from aefs_rec.parallel.failure import JobFailure
+from aefs_rec.parallel.meeting import Place, choose_interface, meet
+from aefs_rec.parallel.roll_call import RollCall
 
 T = TypeVar("T")
 
@@ -46,59 +50,88 @@ class World:
         return values
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0 alone; every rank gets its result, or its `UserError`."""
+        """Run `action` on rank 0 alone; every rank gets its result, or its reported error."""
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
                 outcome[0] = action()
-            except UserError as error:
+            except (UserError, JobFailure) as error:
                 outcome[0] = error
         dist.broadcast_object_list(outcome, 0, self.host_group)
-        if isinstance(outcome[0], UserError):
+        if isinstance(outcome[0], UserError | JobFailure):
             raise outcome[0]
         return outcome[0]
+
+    def anywhere(self, condition: bool) -> bool:
+        """Whether `condition` holds on any rank."""
+        count = torch.tensor(int(condition))
+        dist.all_reduce(count, group=self.host_group)
+        return bool(count)
+
+    def patiently(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank, however long it takes, while still noticing a lost rank."""
+        if self.size == 1:
+            return action()
+        outcome: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                outcome.set_result(action())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, name="aefs-patient", daemon=True).start()
+        while self.anywhere(not outcome.done()):
+            if outcome.done():
+                outcome.result()  # an error need not wait for the slowest rank
+            time.sleep(0.05)
+        return outcome.result()
 
 
 @contextmanager
 def join_world(
     device: DeviceName = "auto", timeout: int = 600, url: str | None = None
 ) -> Iterator[World]:
-    """Join the job at a rendezvous `url`, or the one that torchrun started, or else work alone."""
-    limit = timedelta(seconds=timeout)
-    store: dist.Store
-    if url or "RANK" in os.environ:
-        store, rank, size = next(dist.rendezvous(url or "env://", timeout=limit))
-        # A restarted job meets in the store that its earlier attempt wrote to.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    else:
-        store, rank, size = dist.HashStore(), 0, 1
+    """Join the job at a rendezvous `url`, or the one that torchrun started, or else work alone.
 
-    # LOCAL_RANK will not do: two replicas on one host both count from 0.
-    place = f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES', '')}"
-    store.set(f"place/{rank}", place)
-    places = [store.get(f"place/{other}").decode() for other in range(size)]
-    local_size = places.count(place)
-    chosen = _choose_device(device, places[:rank].count(place), local_size)
-    if size == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-
-    backend = "nccl" if chosen.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+    An error that leaves this block on one rank ends the job on all, with its cause.
+    """
+    store, rank, places = meet(url, timeout)
+    choose_interface(rank, places)
+    roll_call = RollCall(store, rank, [place.host for place in places], timeout)
+    limit, size, intact = timedelta(seconds=timeout), len(places), True
     try:
+        chosen, local_size = choose_device(device, rank, places, torch.cuda.device_count())
+        if chosen.type == "cuda":
+            torch.cuda.set_device(chosen)
+        backend = "nccl" if chosen.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         host_group, loader_group = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
         yield World(rank, size, chosen, local_size, host_group, loader_group)
+    except Exception as error:
+        cause = roll_call.explain(error)
+        intact = size == 1 or isinstance(cause, UserError)
+        if cause is error:
+            raise
+        raise cause from None
     finally:
-        dist.destroy_process_group()
+        roll_call.close()
+        if intact and dist.is_initialized():  # a broken group would wait for its lost rank
+            dist.destroy_process_group()
 
 
-def _choose_device(wanted: DeviceName, local_rank: int, local_size: int) -> torch.device:
-    gpus = torch.cuda.device_count()
+def choose_device(
+    wanted: DeviceName, rank: int, places: list[Place], gpus: int
+) -> tuple[torch.device, int]:
+    """This rank's device, and the number of ranks that see the same devices."""
+    # LOCAL_RANK will not do: two replicas on one host both count from 0.
+    here = places[rank]
+    near = [at for at, one in enumerate(places) if (one.host, one.gpus) == (here.host, here.gpus)]
     if wanted == "cpu" or (wanted == "auto" and not gpus):
-        return torch.device("cpu")
-    if local_size > gpus:
+        return torch.device("cpu"), len(near)
+    if len(near) > gpus:
         raise UserError(
-            f"{local_size} ranks share this host, which has {gpus} GPUs. "
+            f"{len(near)} rank(s) share {here.host}, which has {gpus} GPU(s). "
             "Start one rank for each GPU, or pass --train.device cpu."
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    return torch.device("cuda", near.index(rank)), len(near)

@@ -1,6 +1,6 @@
 """Scoring labelled rows on all ranks, and measuring the result exactly."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,10 @@ SCORING_ROWS = 8192
 
 
 def evaluate(
-    pipeline: Pipeline, blocks: Iterator[Block], calibrate: bool = False
+    pipeline: Pipeline,
+    blocks: Iterator[Block],
+    calibrate: bool = False,
+    after_block: Callable[[], None] = lambda: None,
 ) -> tuple[Quality, Selection]:
     """`blocks` are this rank's rows; the result covers all ranks' rows.
 
@@ -31,6 +34,7 @@ def evaluate(
         # Copies, since a view would keep the whole of what the reader read.
         parts.append([None if column is None else column.copy() for column in columns])
         selected += len(block) if mask is None else mask.sum(0)
+        after_block()
     gathered = world.gather_on_first((parts, selected.tolist()))
 
     def measure() -> tuple[Quality, Selection, float]:

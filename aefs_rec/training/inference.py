@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from aefs_rec.config.data import Format
 from aefs_rec.data.stream import encode_files
-from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.measure.quality import Quality, sigmoid
 from aefs_rec.measure.selection import Selection
@@ -19,7 +18,7 @@ from aefs_rec.training.evaluation import SCORING_ROWS, evaluate
 from aefs_rec.training.loop import model_state
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
-from aefs_rec.training.snapshots import Snapshots
+from aefs_rec.training.snapshots import best_model
 
 
 class TrainedRun:
@@ -28,9 +27,7 @@ class TrainedRun:
     def __init__(self, folder: RunFolder, world: World) -> None:
         # Scoring needs no optimizer state, and SGD has none.
         config = folder.config().updated({"train": {"table_optimizer": "sgd"}})
-        models = Snapshots(folder.models, world)
-        if (step := models.latest()) is None:
-            raise UserError(f"{folder.path} has no model yet: it has not reached a validation.")
+        models, step = best_model(folder, world)
         self.encoder = folder.encoder()
         self.pipeline = Pipeline(self.encoder.schema, config, world)
         models.load(step, model_state(self.pipeline))
@@ -45,7 +42,7 @@ class TrainedRun:
         """Click rates in the order of the rows, on rank 0. Other ranks get empty arrays."""
         for scored in self.pipeline.score(self._shares(path, format, labelled=False)):
             shares = self.pipeline.world.gather_on_first(scored.logits.cpu().numpy())
-            yield sigmoid(np.concatenate(shares or [[]]))
+            yield sigmoid(np.concatenate(shares or [np.empty(0)]))
 
     def _shares(self, path: str, format: Format | None, labelled: bool) -> Iterator[Block]:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size

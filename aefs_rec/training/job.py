@@ -22,6 +22,7 @@ from aefs_rec.training.loop import Trainer
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.recipe import resolve
 from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.warm_start import check_warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +30,8 @@ logger = logging.getLogger(__name__)
 def train(config: Config, out: Path | str | None = None) -> dict[str, Any]:
     """Train, or resume the run in `out`. Returns what it writes to `metrics.json`."""
     keep_freed_memory()
-    # Before the ranks meet, so that no collective can time out while the data is prepared.
-    data = load_data(config.data)
     with join_world(config.train.device, config.train.timeout) as world:
+        data = world.patiently(lambda: load_data(config.data))
         return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
 
 
@@ -48,8 +48,15 @@ def load_data(config: DataConfig) -> Prepared:
 def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:
     """`train`, for ranks that have met and data that is prepared."""
     config, folder = resolve(config, data.rows["train"], world.device), RunFolder(out)
-    with closing(Pipeline(data.schema, config, world)) as pipeline:
-        world.on_first(lambda: folder.claim(config, data))
+    _check_ranks_agree(world, config, data)
+    if config.train.warm_start and not world.on_first(folder.is_run):
+        check_warm_start(config, data.schema, RunFolder(Path(config.train.warm_start)), world)
+    with (
+        closing(Pipeline(data.schema, config, world)) as pipeline,
+        folder.held_by(world, config, data),
+    ):
+        trainer = Trainer(pipeline, data, folder)
+        world.on_first(lambda: folder.begin(config))
         for line in data.assumptions:
             logger.info("%s", line)
         logger.info(
@@ -57,13 +64,25 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
             f"fields ({data.schema.total_rows:,} table rows), {config.train.batch_size:,} a step, "
             f"on {world.size} {world.device.type} rank(s), into {out}."
         )
-        metrics = msgspec.to_builtins(Trainer(pipeline, data, folder).run())
-    metrics["run"] = str(out)
-    metrics["data"]["synthetic"] = config.data.path is None
-    if config.data.path is None:
-        metrics["data"]["best_possible_auc"] = world.on_first(_best_synthetic_auc)
-    world.on_first(lambda: folder.write_metrics(metrics))
+        metrics = msgspec.to_builtins(trainer.run())
+        metrics["run"] = str(out)
+        metrics["data"]["synthetic"] = config.data.path is None
+        if config.data.path is None:
+            metrics["data"]["best_possible_auc"] = world.on_first(_best_synthetic_auc)
+        world.on_first(lambda: folder.write_metrics(metrics))
     return metrics
+
+
+def _check_ranks_agree(world: World, config: Config, data: Prepared) -> None:
+    """Hosts without a shared cache each prepare their own copy of the data."""
+    views = world.gather((data.fingerprint, config.model, config.train))
+    for rank, view in enumerate(views):
+        if view != views[0]:
+            what = "data" if view[0] != views[0][0] else "settings"
+            raise UserError(
+                f"Rank {rank} has other {what} than rank 0. "
+                "Every host needs the same input files and the same config."
+            )
 
 
 def _best_synthetic_auc() -> float | None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from aefs_rec.data.prepared import Prepared
 from aefs_rec.features.block import Block
 from aefs_rec.measure.quality import Quality
 from aefs_rec.measure.selection import Selection, paper_savings
+from aefs_rec.parallel.signals import TERMINATED, on_sigterm
 from aefs_rec.selection.method import Clock
 from aefs_rec.training.evaluation import SCORING_ROWS, evaluate
 from aefs_rec.training.monitor import Monitor
@@ -20,8 +22,13 @@ from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.snapshots import Snapshots
+from aefs_rec.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
+
+
+class _Stop(Exception):
+    """Raised on all ranks at the same point, after SIGTERM reached any of them."""
 
 
 def model_state(pipeline: Pipeline) -> dict[str, Any]:
@@ -54,8 +61,9 @@ class Trainer:
         assert settings.batch_size is not None
         per_epoch = math.ceil(data.rows["train"] / settings.batch_size)
         self.last_step = min(settings.epochs * per_epoch, settings.max_steps or 2**63)
-        self.checkpoints = Snapshots(folder.checkpoints, pipeline.world)
-        self.models = Snapshots(folder.models, pipeline.world)
+        identity = pipeline.world.on_first(folder.identity)
+        self.checkpoints = Snapshots(folder.checkpoints, pipeline.world, identity)
+        self.models = Snapshots(folder.models, pipeline.world, identity)
         self.progress = Progress(planned_steps=self.last_step)
         self._saved_step: int | None = None
         self._saved_best: int | None = None
@@ -66,29 +74,36 @@ class Trainer:
         )
 
     def run(self) -> dict[str, Any]:
-        """Train to the end, and return the metrics of the best model."""
+        """Train to the end, and return the metrics of the best model. SIGTERM saves and exits."""
         progress = self.progress
-        with Monitor(self.folder, self.pipeline.world, progress, self.last_step) as monitor:
-            if not self._finished():
-                self._train(monitor)
-        self._checkpoint()
-        best = progress.best
-        assert best is not None
-        self.models.load(best.step, model_state(self.pipeline))
-        return self._metrics(*self._evaluate("test"))
+        with on_sigterm(lambda: setattr(self.pipeline, "stop_requested", True)):
+            try:
+                with Monitor(self.folder, self.pipeline.world, progress, self.last_step) as monitor:
+                    self._train(monitor)
+                self._checkpoint()
+                assert progress.best is not None
+                self.models.load(progress.best.step, model_state(self.pipeline))
+                return self._metrics(*self._evaluate("test"))
+            except _Stop:
+                self._checkpoint()
+                logger.warning("Stopped and saved at step %d. Run again to resume.", progress.step)
+                raise SystemExit(TERMINATED) from None
 
     def _train(self, monitor: Monitor) -> None:
         progress = self.progress
+        self._validate_if_due(monitor)  # a stop may have cut it short
+        if self._finished():
+            return
         blocks = training_blocks(self.data, self.pipeline, progress.step)
         started = time.perf_counter()
         for step in self.pipeline.train(islice(blocks, self.last_step - progress.step)):
             progress.add(step, time.perf_counter() - started)
             monitor.stepped(step)
-            if self._validation_due():
-                self._validate()
-                monitor.validated()
-                if self._finished():
-                    return
+            if step.stop_requests:
+                raise _Stop
+            self._validate_if_due(monitor)
+            if self._finished():
+                return
             if progress.step % self.settings.checkpoint_every == 0:
                 self._checkpoint()
             started = time.perf_counter()
@@ -101,22 +116,31 @@ class Trainer:
         method, step = self.pipeline.method, self.progress.step
         times, per_epoch = self.settings.validations_per_epoch, method.clock.steps_per_epoch
         on_schedule = step * times // per_epoch > (step - 1) * times // per_epoch
-        return step == self.last_step or (on_schedule and step > method.warmup_steps)
+        return step >= self.last_step or (on_schedule and step > method.warmup_steps)
 
-    def _validate(self) -> None:
+    def _validate_if_due(self, monitor: Monitor) -> None:
         progress = self.progress
+        if progress.validated or not self._validation_due():
+            return
         with self.pipeline.optimizer.averaged():
             progress.add_validation(self._evaluate("valid")[0])
             if progress.best is progress.validations[-1]:
                 self.models.save(progress.step, model_state(self.pipeline))
                 # The last checkpoint's best model stays until a later checkpoint replaces it.
                 self.models.keep_only([progress.step, self._saved_best])
+        monitor.validated()
 
     def _evaluate(self, split: str) -> tuple[Quality, Selection]:
         world = self.pipeline.world
         rows = SCORING_ROWS * world.size
         blocks = self.data.batches(split, rows, rank=world.rank, world_size=world.size)
-        return evaluate(self.pipeline, blocks, split == "valid" and self.settings.calibrate)
+
+        def stop_if_asked() -> None:
+            if world.anywhere(self.pipeline.stop_requested):
+                raise _Stop
+
+        calibrate = split == "valid" and self.settings.calibrate
+        return evaluate(self.pipeline, blocks, calibrate, stop_if_asked)
 
     def _training_state(self) -> dict[str, Any]:
         return model_state(self.pipeline) | {
@@ -125,18 +149,19 @@ class Trainer:
         }
 
     def _checkpoint(self) -> None:
-        progress = self.progress
-        if progress.step != self._saved_step:
-            self.checkpoints.save(
-                progress.step, self._training_state(), msgspec.json.encode(progress)
-            )
+        if (step := self.progress.step) != self._saved_step:
+            self.checkpoints.save(step, self._training_state(), msgspec.json.encode(self.progress))
             self._discard_all_but_checkpoint()
 
     def _resume(self) -> None:
         if (step := self.checkpoints.latest()) is not None:
             notes = self.checkpoints.load(step, self._training_state())
             self.progress = msgspec.json.decode(notes, type=Progress)
+            if (best := self.progress.best) is not None:
+                self.models.check(best.step)
             logger.info("Resuming %s from step %d.", self.folder.path, step)
+        elif self.settings.warm_start:
+            warm_start(self.pipeline, self.data.encoder, RunFolder(Path(self.settings.warm_start)))
         self._discard_all_but_checkpoint()
 
     def _discard_all_but_checkpoint(self) -> None:

@@ -5,10 +5,10 @@ import sys
 from typing import Self
 
 import msgspec
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from aefs_rec.parallel.world import World
+from aefs_rec.training.curves import Curves
 from aefs_rec.training.pipeline import Step
 from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
@@ -27,21 +27,19 @@ class Monitor:
         self._bar = tqdm(
             total=steps, initial=progress.step, unit="step", leave=False, disable=hidden
         )
-        self._curves = SummaryWriter(folder.curves, purge_step=progress.step + 1) if first else None
+        self._curves = Curves(folder.curves, progress.step + 1) if first else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self._bar.close()
-        if self._curves:
-            self._curves.close()
 
     def stepped(self, step: Step) -> None:
         self._bar.update()
         if self._curves and self._progress.step % CURVE_INTERVAL == 0:
-            self._curves.add_scalar("train/logloss", step.loss / step.samples, self._progress.step)
-            self._curves.add_scalar("train/main_rows", step.main_rows, self._progress.step)
+            self._curves.add("train/logloss", step.loss / step.samples, self._progress.step)
+            self._curves.add("train/main_rows", step.main_rows, self._progress.step)
 
     def validated(self) -> None:
         if not self._curves:
@@ -49,7 +47,7 @@ class Monitor:
         progress, last = self._progress, self._progress.validations[-1]
         for name, value in msgspec.structs.asdict(last.valid).items():
             if value is not None and name != "rows":
-                self._curves.add_scalar(f"valid/{name}", value, last.step)
+                self._curves.add(f"valid/{name}", value, last.step)
         self._bar.clear()
         logger.info(
             "%s  train loss %.4f  valid loss %.4f  AUC %s%s",

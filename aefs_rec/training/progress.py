@@ -47,6 +47,11 @@ class Progress(Struct):
         self.recent_loss, self.recent_samples = 0.0, 0
 
     @property
+    def validated(self) -> bool:
+        """Whether the model of this step has been."""
+        return bool(self.validations) and self.validations[-1].step == self.step
+
+    @property
     def best(self) -> Validation | None:
         return min(self.validations, key=lambda one: one.valid.logloss, default=None)
 

@@ -1,59 +1,118 @@
 """Numbered, sharded snapshots of tensors, each of which is whole or absent."""
 
 import shutil
-import warnings
-from collections.abc import Collection
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
+import msgspec
+from torch.distributed.checkpoint import CheckpointException
 
+from aefs_rec.errors import UserError
 from aefs_rec.parallel.world import World
+from aefs_rec.training import shard_files
+from aefs_rec.training.durable import cannot_write, sync, write_whole, writing
+from aefs_rec.training.run_folder import Identity, RunFolder
 
-NOTES = "notes.json"
-
-# TorchRec hands out its shards as ShardedTensor, which torch would like to see replaced.
-warnings.filterwarnings("ignore", message=".*ShardedTensor.*", category=FutureWarning)
+NOTES, IDENTITY = "notes.json", "run.json"
 
 
 class Snapshots:
-    """Each rank writes and reads only its own shards. Every method but `steps` is collective."""
+    """Each rank writes and reads only its own shards. All but `steps` and `path` are collective."""
 
-    def __init__(self, folder: Path, world: World) -> None:
-        self._folder, self._world = folder, world
+    def __init__(self, folder: Path, world: World, identity: Identity | None = None) -> None:
+        """With an `identity`, snapshots carry it, and those of another run are refused."""
+        self._folder, self._world, self._identity = folder, world, identity
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:09d}"
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name.removeprefix("step-")) for path in self._folder.glob("step-*"))
+        names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
 
     def latest(self) -> int | None:
         return self._world.on_first(lambda: max(self.steps(), default=None))
 
     def save(self, step: int, state: dict[str, Any], notes: bytes = b"{}") -> None:
-        partial = self._folder / "partial"
-        self._world.on_first(lambda: shutil.rmtree(partial, ignore_errors=True))
-        dcp.save(state, checkpoint_id=partial, process_group=self._world.host_group)
+        partial = self._world.on_first(self._scratch)
+        try:
+            shard_files.write(partial, state, self._world.host_group)
+        except CheckpointException as failure:
+            reported = _cause(failure)
+            cause = self._world.on_first(lambda: _abandon(partial, reported))
+            raise cannot_write(self.path(step), cause) from None
 
         def complete() -> None:
-            (partial / NOTES).write_bytes(notes)
-            partial.rename(self._path(step))
+            write_whole(partial / NOTES, notes)
+            write_whole(partial / IDENTITY, msgspec.json.encode(self._identity))
+            with writing(self.path(step)):
+                partial.rename(self.path(step))
+                sync(self._folder, self._folder.parent)
 
         self._world.on_first(complete)
 
+    def check(self, step: int) -> None:
+        """Refuse a snapshot that is missing, or another run's."""
+        with self.reading(step) as path:
+            stored = msgspec.json.decode((path / IDENTITY).read_bytes(), type=Identity | None)
+            if self._identity not in (None, stored):
+                raise ValueError("it belongs to a run on other data, or of another format version")
+
     def load(self, step: int, state: dict[str, Any]) -> bytes:
         """Fill `state` in place, and return the notes."""
-        dcp.load(state, checkpoint_id=self._path(step), process_group=self._world.host_group)
-        return (self._path(step) / NOTES).read_bytes()
+        self.check(step)
+        with self.reading(step) as path:
+            shard_files.read(path, state)
+            notes = (path / NOTES).read_bytes()
+            msgspec.json.decode(notes)
+        return notes
+
+    @contextmanager
+    def reading(self, step: int) -> Iterator[Path]:
+        """What goes wrong within this, on any rank, is reported on all. No collectives within."""
+        problem = None
+        try:
+            yield self.path(step)
+        except (Exception, CheckpointException) as error:  # damaged files raise all sorts
+            problem = _cause(error)
+        for cause in filter(None, self._world.gather(problem)):
+            raise UserError(f"Cannot load {self.path(step)}: {cause}")
 
     def keep_only(self, steps: Collection[int | None]) -> None:
         def prune() -> None:
-            for step in self.steps():
-                if step not in steps:
-                    # Renamed first, so that a half-deleted snapshot never looks whole.
-                    discarded = self._folder / "discarded"
-                    shutil.rmtree(discarded, ignore_errors=True)
-                    shutil.rmtree(self._path(step).rename(discarded))
+            with writing(self._folder):
+                for step in self.steps():
+                    if step not in steps:  # renamed first, so that it never looks whole
+                        self.path(step).rename(self._scratch())
+            for path in self._folder.glob("scratch-*"):
+                shutil.rmtree(path, ignore_errors=True)
 
         self._world.on_first(prune)
 
-    def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:09d}"
+    def _scratch(self) -> Path:
+        """A new name each time, since a rank of a failed job may still be writing."""
+        return self._folder / f"scratch-{uuid.uuid4().hex}"
+
+
+def best_model(folder: RunFolder, world: World) -> tuple[Snapshots, int]:
+    """A run's models, and the step of its best."""
+    models = Snapshots(folder.models, world, folder.identity())
+    if (step := models.latest()) is None:
+        raise UserError(f"{folder.path} has no model yet: it has not reached a validation.")
+    return models, step
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException):
+        error, _ = error.failures[min(error.failures)]
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _abandon(partial: Path, cause: str) -> str:
+    """torch.save reports a full disk as a wrong position, so look before freeing the space."""
+    full = partial.exists() and shutil.disk_usage(partial).free < 2**20
+    shutil.rmtree(partial, ignore_errors=True)
+    return "the disk is full" if full else cause

@@ -1,0 +1,159 @@
+"""Stopping, resuming, changing the number of ranks, and what a run folder refuses."""
+
+import shutil
+from collections import deque
+from functools import partial
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from aefs_rec.training.inference import TrainedRun
+from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.run_folder import RunFolder
+from tests import runs
+from tests.harness import Job, on_ranks, until
+from tests.runs import After, metrics, saved_steps, train, train_flags
+
+NOISY = ("--model.dropout", 0.2)
+
+
+@pytest.fixture(scope="module")
+def whole(log, tmp_path_factory):
+    run = tmp_path_factory.mktemp("whole") / "run"
+    train(2, log, run, *NOISY, sabotage=runs.small_pieces)
+    return run
+
+
+def test_stops_and_kills_do_not_change_the_outcome(log, whole, tmp_path):
+    run = tmp_path / "run"
+    message = train(2, log, run, *NOISY, sabotage=After(2, runs.terminate), expect=143)
+    assert "saved at step 3" in message  # within the warm-up
+    train(2, log, run, *NOISY, sabotage=After(25, runs.terminate), expect=143)
+    assert saved_steps(run) == [25]  # within a validation, which the next attempt repeats
+    with Job(2, "train", *train_flags(log, run, *NOISY), sabotage=After(39, runs.die)) as job:
+        assert job.wait() == [1, -9]
+        assert "No answer from rank 1" in job.log()
+    assert "from step 30" in train(2, log, run, *NOISY)
+    runs.assert_same_outcome(run, whole)
+    curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("valid/auc")
+    assert [point.step for point in curve] == [one["step"] for one in metrics(run)["validations"]]
+
+
+def scores(world, run, file):
+    trained = TrainedRun(RunFolder(run), world)
+    result = np.concatenate(list(trained.predict(str(file))))
+    trained.close()
+    return result
+
+
+def test_a_model_scores_alike_on_other_numbers_of_ranks(log, whole):
+    two, one, three = (on_ranks(n, scores, whole, log / "test.parquet")[0] for n in (2, 1, 3))
+    assert two.std() > 0.05
+    np.testing.assert_allclose(one, two, atol=1e-6)
+    np.testing.assert_allclose(three, two, atol=1e-6)
+
+
+def record_rows(folder, stop, rank):
+    """Note the rows of each update, which are not all that the loader has read."""
+    steps = Pipeline.train
+
+    def steps_noted(pipeline, blocks):
+        read = deque()
+        for step in steps(pipeline, (read.append(block) or block for block in blocks)):
+            with (folder / f"rows-{rank}").open("ab") as file:
+                file.write(read.popleft().weights.tobytes())
+            yield step
+
+    Pipeline.train = steps_noted
+    After(stop, runs.terminate, rank=0)(rank)
+
+
+def test_every_row_is_seen_once_an_epoch_while_the_ranks_change(log, tmp_path):
+    run = tmp_path / "run"
+    for size, stop, code in ((2, 8, 143), (3, 30, 143), (1, None, 0)):
+        train(size, log, run, sabotage=partial(record_rows, tmp_path, stop), expect=code)
+    seen = np.concatenate([np.fromfile(file, np.float32) for file in tmp_path.glob("rows-*")])
+    assert np.array_equal(np.sort(seen), np.repeat(1 + np.arange(runs.ROWS) / 2048, 2))
+    train(1, log, tmp_path / "alone")
+    assert metrics(run)["test"] == pytest.approx(metrics(tmp_path / "alone")["test"], abs=2e-3)
+
+
+def test_a_finished_run_can_be_repeated_or_extended(log, whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    train(2, log, run, *NOISY)
+    runs.assert_same_outcome(run, whole)
+    train(1, log, run, *NOISY, "--train.epochs", 3)
+    assert saved_steps(run) == [metrics(run)["steps"]] == [3 * runs.STEPS_PER_EPOCH]
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def test_another_run_is_refused_by_name_and_changes_nothing(log, whole, tmp_path):
+    before = contents(whole)
+    refusals = {
+        "model.dropout was 0.2, not 0.0": (),
+        "train.seed was 0, not 1": (*NOISY, "--train.seed", 1),
+        "data.min_count was 1, not 20": (*NOISY, "--data.min-count", 20),
+    }
+    for cause, flags in refusals.items():
+        assert cause in train(1, log, whole, *flags, expect=2)
+    assert contents(whole) == before
+
+
+def test_data_may_move_but_not_change(log, whole, tmp_path):
+    moved, run = shutil.copytree(log, tmp_path / "log"), shutil.copytree(whole, tmp_path / "run")
+    train(1, moved, run, *NOISY)
+    pq.write_table(pq.read_table(log / "train.parquet")[1:], moved / "train.parquet")
+    assert "rows in its data files were different" in train(1, moved, run, *NOISY, expect=2)
+
+
+def test_a_second_job_cannot_write_the_folder(log, tmp_path):
+    with Job(1, "train", *train_flags(log, tmp_path), sabotage=After(11, runs.hang, 0)) as first:
+        until(lambda: saved_steps(tmp_path))
+        assert f"process {first.ranks[0].pid} on" in train(1, log, tmp_path, expect=2)
+    assert "from step 10" in train(1, log, tmp_path)
+
+
+def truncate(checkpoint):
+    shard = checkpoint / "__1_0.distcp"
+    shard.write_bytes(shard.read_bytes()[:-100])
+
+
+def lose_the_best_model(checkpoint):
+    shutil.rmtree(checkpoint.parents[1] / "models")
+
+
+def claim_other_data(checkpoint):
+    (checkpoint / "run.json").write_text('{"format_version": 1, "data_fingerprint": "other"}')
+
+
+def put_in_a_model(checkpoint):
+    model = max((checkpoint.parents[1] / "models").iterdir())
+    shutil.copytree(model, checkpoint, dirs_exist_ok=True)
+
+
+def name_a_function_in_the_index(checkpoint):
+    (checkpoint / ".metadata").write_bytes(b"cos\ngetpid\n(tR.")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (truncate, "checkpoints/step-"),
+        (lose_the_best_model, "models/step-"),
+        (claim_other_data, "other data"),
+        (put_in_a_model, "lacks the dense_optimizer"),
+        (name_a_function_in_the_index, "os.getpid"),
+    ],
+)
+def test_a_damaged_run_is_refused_and_left_alone(log, whole, tmp_path, damage, cause):
+    run = shutil.copytree(whole, tmp_path / "run")
+    damage(max((run / "checkpoints").iterdir()))
+    before = contents(run)
+    assert cause in train(1, log, run, *NOISY, expect=2)
+    assert contents(run) == before

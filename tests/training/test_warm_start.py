@@ -1,0 +1,74 @@
+"""A new day's run starts from the rows of the day before."""
+
+import shutil
+
+import pytest
+import torch
+
+from aefs_rec.parallel.routing import scattering_stride
+from aefs_rec.training.run_folder import RunFolder
+from tests.runs import metrics, small_pieces, stored, train, write_log
+
+FROZEN = ("--train.learning-rate", 1e-30, "--train.table-learning-rate", 1e-30)
+
+
+@pytest.fixture(scope="module")
+def monday(log, tmp_path_factory):
+    run = tmp_path_factory.mktemp("monday") / "run"
+    train(2, log, run, sabotage=small_pieces)
+    return run
+
+
+@pytest.fixture(scope="module")
+def later_log(tmp_path_factory):
+    """Users 0 to 9 have left, and users 60 to 69 are new."""
+    return write_log(tmp_path_factory.mktemp("later"), first_user=10)
+
+
+def rows_by_value(run, table):
+    encoder, rows = RunFolder(run).encoder(), {}
+    for field, first in zip(encoder.schema.fields, encoder.schema.first_rows, strict=True):
+        known = encoder.vocabularies.get(field.table)
+        values = [None, *known.tokens.to_pylist()] if known else range(field.rows)
+        for at, value in enumerate(values, first):
+            rows[field.name, value] = table[at * scattering_stride(len(table)) % len(table)]
+    return rows
+
+
+def test_old_ids_keep_their_rows_and_new_ones_are_added(monday, later_log, tmp_path):
+    run = tmp_path / "run"
+    train(3, later_log, run, "--train.warm-start", monday, "--train.max-steps", 1, *FROZEN)
+    before, after = stored(monday, "models"), stored(run, "models")
+    for name in (name for name in before if name.startswith("tables.")):
+        old, new = rows_by_value(monday, before[name]), rows_by_value(run, after[name])
+        assert new.keys() - old.keys() == {("user", str(user)) for user in range(60, 70)}
+        assert len(old.keys() & new.keys()) > 80
+        for key, row in new.items():
+            assert torch.equal(row, old[key]) if key in old else row.abs().max() <= 0.01
+    for name in (name for name in before if name.startswith("dense.backbone")):
+        torch.testing.assert_close(after[name], before[name])
+    before, after = stored(monday), stored(run)
+    squares = next(name for name in before if name.startswith("table_optimizer.main"))
+    old, new = rows_by_value(monday, before[squares]), rows_by_value(run, after[squares])
+    assert all(new[key] >= old[key] for key in old.keys() & new.keys())
+
+
+def test_a_warm_run_beats_a_cold_one_and_resumes_by_itself(monday, later_log, tmp_path):
+    warm, cold = tmp_path / "warm", tmp_path / "cold"
+    earlier = shutil.copytree(monday, tmp_path / "earlier")
+    train(1, later_log, warm, "--train.warm-start", earlier, "--train.max-steps", 2)
+    train(1, later_log, cold, "--train.max-steps", 2)
+    assert metrics(warm)["test"]["logloss"] < metrics(cold)["test"]["logloss"] - 0.02
+    shutil.rmtree(earlier)
+    assert "from step 2" in train(1, later_log, warm, "--train.warm-start", earlier)
+
+
+def test_another_model_is_refused_before_a_folder_is_made(monday, later_log, tmp_path):
+    refusals = {
+        "model.dim was 4, not 8": ("--train.warm-start", monday, "--model.dim", 8),
+        "only one run has item": ("--train.warm-start", monday, "--data.ignore", "item"),
+        "not a run folder": ("--train.warm-start", later_log),
+    }
+    for cause, flags in refusals.items():
+        assert cause in train(1, later_log, tmp_path / "run", *flags, expect=2)
+    assert not (tmp_path / "run").exists()
