@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # TorchX starts whichever torchrun is on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup train test lint dist
+.PHONY: setup train test test-faults lint dist
 
 setup: $(READY)
 
@@ -19,6 +19,9 @@ train: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+
+test-faults: $(READY)
+	$(BIN)/pytest -m faults
 
 lint: $(READY)
 	$(BIN)/ruff check .

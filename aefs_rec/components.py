@@ -1,13 +1,15 @@
 """TorchX's `dist.ddp`, taking the script as its first argument and with defaults that fit."""
 
 import socket
+import sys
 from typing import Dict, List, Optional  # noqa: UP035
 
 import torchx
 from torchx import specs
 from torchx.components import dist
 
-MEMORY_MB_PER_RANK = 4096
+CPU_RANK = specs.Resource(cpu=2, gpu=0, memMB=4096)
+GPU_RANK = specs.Resource(cpu=4, gpu=1, memMB=16384)
 
 
 # TorchX 0.7 reads this signature and docstring from the source, and knows no `X | None`.
@@ -39,12 +41,12 @@ def ddp(
         image: container image
         name: job name, as {experiment}/{run}
         h: a named resource, instead of cpu, gpu and memMB
-        cpu: cores for each replica (0 is two for each rank)
-        gpu: GPUs for each replica
-        memMB: memory for each replica (0 is 4 GB for each rank)
+        cpu: cores for each replica (0 is 2 for each rank, or 4 with GPUs)
+        gpu: GPUs for each replica (-1 is one for each rank)
+        memMB: memory for each replica (0 is 4 GB for each rank, or 16 GB with GPUs)
         j: {replicas}x{ranks in each}
         env: environment variables, as A=1,B=2
-        max_retries: restarts by the scheduler
+        max_retries: restarts after a failure, each of which resumes the run
         rdzv_port: the port on which replicas meet (0 is one that is free here)
         rdzv_backend: torchrun's rendezvous backend
         mounts: volumes, as type=bind,src=/host,dst=/job
@@ -54,16 +56,20 @@ def ddp(
     if script is None and m is None and script_args:
         script, script_args = script_args[0], script_args[1:]
     ranks = dist.parse_nnodes(j)[2]
-    return dist.ddp(
+    if 0 < gpu < ranks:
+        print(f"aefs: -j {j} needs {ranks} GPUs a replica, but --gpu is {gpu}.", file=sys.stderr)
+        sys.exit(2)
+    each = GPU_RANK if gpu else CPU_RANK
+    app = dist.ddp(
         *script_args,
         script=script,
         m=m,
         image=image,
         name=name,
         h=h,
-        cpu=cpu or 2 * ranks,
-        gpu=gpu,
-        memMB=memMB or MEMORY_MB_PER_RANK * ranks,
+        cpu=cpu or each.cpu * ranks,
+        gpu=ranks if gpu < 0 else gpu,
+        memMB=memMB or each.memMB * ranks,
         j=j,
         env=env,
         max_retries=max_retries,
@@ -73,6 +79,11 @@ def ddp(
         debug=debug,
         tee=tee,
     )
+    # The local scheduler never retries, so torchrun does; a cluster's also replaces lost hosts.
+    launcher = f"exec python3 -m aefs_rec.launcher --max_restarts {max_retries}"
+    (role,) = app.roles
+    role.args[-1] = launcher + role.args[-1].removeprefix("torchrun")
+    return app
 
 
 def _free_port() -> int:

@@ -1,0 +1,82 @@
+"""torchrun, with its flags. A job on one host meets in a private file and opens no public port."""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from aefs_rec.parallel.failure import exit_now
+from aefs_rec.parallel.meeting import STORE_VARIABLE
+from aefs_rec.parallel.signals import terminate_with_parent
+
+STUCK_SECONDS = 5
+
+
+def main(arguments: list[str]) -> int:
+    flags = torchrun.parse_args(arguments)
+    with ExitStack() as stack:
+        if os.environ.get("TORCHX_JOB_ID", "").startswith("local_cwd:"):
+            terminate_with_parent()
+            # TorchX gives all replicas of a local job the same folder for logs.
+            _meet_in(Path(os.environ["PET_LOG_DIR"]), flags)
+        elif flags.nnodes in ("1", "1:1"):
+            _meet_in(Path(stack.enter_context(tempfile.TemporaryDirectory())), flags)
+        else:
+            patience = flags.monitor_interval + STUCK_SECONDS
+            threading.Thread(target=_exit_if_cut_off, args=(patience,), daemon=True).start()
+        try:
+            torchrun.run(flags)
+        except SignalException as stop:
+            return 128 + stop.sigval
+        except ChildFailedError as error:
+            return _report(error)
+    return 0
+
+
+def _meet_in(folder: Path, flags: Namespace) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    flags.standalone, flags.local_addr = False, "127.0.0.1"
+    flags.rdzv_backend, flags.rdzv_endpoint = "c10d", str(folder / "launchers.store")
+    flags.rdzv_conf = ",".join(filter(None, [flags.rdzv_conf, "store_type=file"]))
+    os.environ[STORE_VARIABLE] = str(folder / "ranks.store")
+    # Or torchrun would serve a store to its ranks, on every interface.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+
+
+def _exit_if_cut_off(patience: float) -> None:
+    """Over a cut link torchrun waits for its store, and does not see that its ranks have ended."""
+    noticed = time.monotonic()
+    while time.monotonic() < noticed + patience:
+        time.sleep(1)
+        try:
+            states = {rank.status() for rank in psutil.Process().children()}
+        except psutil.NoSuchProcess:
+            states = set()
+        if states != {psutil.STATUS_ZOMBIE}:
+            noticed = time.monotonic()
+    exit_now("This host's ranks have ended, and it cannot reach the host where they met.", 1)
+
+
+def _report(error: ChildFailedError) -> int:
+    """A rank that exited has said why; one that was killed could not."""
+    rank, failure = error.get_first_failure()
+    if failure.exitcode >= 0:
+        return failure.exitcode
+    killer = signal.Signals(-failure.exitcode)
+    hint = " The system does that when memory runs out." if killer == signal.SIGKILL else ""
+    print(f"aefs: rank {rank} was killed by {killer.name}.{hint}", file=sys.stderr)
+    return 128 + killer
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

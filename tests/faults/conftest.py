@@ -1,0 +1,1 @@
+from tests.runs import log  # noqa: F401

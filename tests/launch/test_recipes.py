@@ -1,0 +1,71 @@
+"""The recipes under TorchX's dry run, which here can open no socket and find no program."""
+
+import shlex
+import socket
+
+import pytest
+import yaml
+from torchx.cli.main import main as torchx
+
+from tests.harness import ROOT
+
+
+@pytest.fixture
+def dry_run(monkeypatch, capsys, tmp_path):
+    def refuse(*arguments):
+        pytest.fail(f"the dry run tried to connect: {arguments}")
+
+    def request(recipe, *flags):
+        monkeypatch.setattr(socket.socket, "connect", refuse)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        monkeypatch.setenv("TORCHXCONFIG", str(ROOT / "launch" / f"{recipe}.torchxconfig"))
+        monkeypatch.setenv("TORCHX_CONTEXT_NAME", "test")
+        monkeypatch.setattr("torchx.cli.argparse_util.torchxconfig._subcmd_configs", {})
+        monkeypatch.setattr("torchx.schedulers.local_scheduler.signal.signal", lambda *_: None)
+        torchx(["run", "--dryrun", "dist.ddp", *flags, "aefs_rec/train.py", "--model.dim", "8"])
+        return capsys.readouterr().out.partition("=== SCHEDULER REQUEST ===")[2]
+
+    return request
+
+
+def test_one_host(dry_run):
+    request = dry_run("host")
+    assert "aefs_rec.launcher" in request
+    assert "local_cwd://" in request
+
+
+def test_slurm(dry_run):
+    script = dry_run("slurm", "-j", "3x4")
+    replicas = [line for line in script.splitlines() if line.startswith("#SBATCH --job-name")]
+    assert len(replicas) == 3
+    for line in replicas:
+        assert {"--gpus-per-task=4", "--cpus-per-task=16", "--mem=65536"} < set(line.split())
+    assert script.count("exec python3 -m aefs_rec.launcher --max_restarts 3") == 3
+    assert script.count("aefs_rec/train.py --model.dim 8") == 3
+    assert "TORCHX_MAX_RETRIES=3" in script
+
+
+@pytest.mark.filterwarnings("ignore:\\s*Role train configured with restarts")
+def test_kubernetes(dry_run):
+    pytest.importorskip("kubernetes")
+    tasks = yaml.safe_load(dry_run("kubernetes"))["spec"]["tasks"]
+    assert len(tasks) == 2
+    for task in tasks:
+        pod = task["template"]["spec"]
+        (container,) = pod["containers"]
+        limits = {"cpu": "32000m", "memory": "131072M", "nvidia.com/gpu": "8"}
+        assert container["resources"]["limits"] == limits
+        assert shlex.split(container["command"][-1])[-3:] == [
+            "aefs_rec/train.py",
+            "--model.dim",
+            "8",
+        ]
+        assert container["volumeMounts"][-1]["mountPath"] == "/app/runs"
+        assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "aefs-rec"}
+
+
+def test_too_few_gpus_are_refused_before_the_job_queues(dry_run, capsys):
+    with pytest.raises(SystemExit) as exit:
+        dry_run("slurm", "-j", "2x8", "--gpu", "4")
+    assert exit.value.code == 2
+    assert "needs 8 GPUs" in capsys.readouterr().err
