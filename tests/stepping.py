@@ -9,7 +9,7 @@ from aefs_rec.training.pipeline import Pipeline
 
 
 def small_config(model=None, train=None):
-    small = {"dim": 8, "aux_dim": 2, "hidden": [8, 4], "warmup_steps": 1}
+    small = {"backbone": "mlp", "dim": 8, "aux_dim": 2, "hidden": [8, 4], "warmup_steps": 1}
     # Large rows and a large eps keep rounding errors small beside the values that are compared.
     steady = {"table_init": "xavier", "table_eps": 0.1, "table_learning_rate": 0.05}
     return Config().updated({"model": small | (model or {}), "train": steady | (train or {})})

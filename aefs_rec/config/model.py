@@ -21,7 +21,7 @@ class ModelConfig(Section, frozen=True):
     """aefs selects for each sample; none, static and random are its controls."""
     controller: ControllerName = "gain"
     """What scores the fields for AEFS. adafs and mvfs give the published method."""
-    backbone: BackboneName = "mlp"
+    backbone: BackboneName = "deepfm"
     """The network over the embeddings."""
     dim: Width = 32
     """Width of the main tables."""

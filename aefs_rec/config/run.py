@@ -18,6 +18,7 @@ PRESETS: dict[str, Settings] = {
     "paper": {
         "model": {
             "controller": "adafs",
+            "backbone": "mlp",
             "hidden": [16, 8],
             "dropout": 0.2,
             "batch_norm": True,

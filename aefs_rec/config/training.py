@@ -22,7 +22,7 @@ class TrainConfig(Section, frozen=True):
     """Most steps."""
     seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     """Seed of the initial weights and of the order of the rows."""
-    patience: Count = 3
+    patience: Count = 4
     """Stop after this many validations without a better log loss. 0 never stops early."""
     validations_per_epoch: Positive = 4
     """How often the model is validated, and kept if it is the best so far."""
@@ -40,7 +40,7 @@ class TrainConfig(Section, frozen=True):
     """Shift all logits alike, so that the validation rows' mean prediction is their click rate."""
     table_optimizer: TableOptimizer = "rowwise-adagrad"
     """The tables' fused optimizer. adam needs a GPU."""
-    table_learning_rate: Rate = 0.07
+    table_learning_rate: Rate = 0.05
     """The tables' rate. Their gradients are summed over a batch, not averaged."""
     table_eps: Rate = 0.01
     """Added to the root of a row's squared gradients; it holds back rarely seen rows."""

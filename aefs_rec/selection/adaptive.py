@@ -12,7 +12,7 @@ from aefs_rec.selection.method import Choice
 from aefs_rec.selection.static import Static
 
 HIDDEN = 32
-EXPLORATION = 0.3
+EXPLORATION = 0.1
 GAIN_CLIP = 20.0
 # The controller shares the backbone's learning rate but must learn sooner, from small rows.
 INPUT_SCALE, OUTPUT_SCALE = 10.0, 3.0
@@ -36,13 +36,7 @@ class Adaptive(Static):
         with torch.set_grad_enabled(self.probing):
             departures = self.controller(aux.detach() * INPUT_SCALE) * OUTPUT_SCALE
         worth = self.mean_gain.log() + departures.detach()
-        if self.probing:
-            self.quota.calibrate(worth, batch, self.tracking_rate)
-        if self.warming_up:
-            worth = self.gumbel(batch)
-        elif self.training:
-            worth.add_(self.gumbel(batch), alpha=EXPLORATION)
-        return Choice(self.quota(worth, batch), departures)
+        return Choice(self.draw(worth, batch, EXPLORATION), departures)
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor:
         assert choice.scores is not None and choice.mask is not None

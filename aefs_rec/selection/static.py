@@ -16,6 +16,7 @@ from aefs_rec.selection.at_random import AtRandom
 from aefs_rec.selection.method import Choice
 
 TINY = 1e-12
+WARMUP_TEMPERATURE = 1.0
 
 
 class Static(AtRandom):
@@ -47,10 +48,16 @@ class Static(AtRandom):
         return self.warming_up
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
-        worth = self.mean_gain.log().expand(len(batch), -1)
+        return Choice(self.draw(self.mean_gain.log().expand(len(batch), -1), batch, 0.0))
+
+    def draw(self, worth: Tensor, batch: Batch, exploration: float) -> Tensor:
+        """Training adds noise to the worth, so that fields which seem poor are measured too."""
         if self.probing:
             self.quota.calibrate(worth, batch, self.tracking_rate)
-        return Choice(self.quota(self.gumbel(batch) if self.warming_up else worth, batch))
+        temperature = WARMUP_TEMPERATURE if self.warming_up else exploration
+        if self.training and temperature:
+            worth = worth.add(self.gumbel(batch), alpha=temperature)
+        return self.quota(worth, batch)
 
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
