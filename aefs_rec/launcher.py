@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
         if os.environ.get("TORCHX_JOB_ID", "").startswith("local_cwd:"):
             terminate_with_parent()
             # TorchX gives all replicas of a local job the same folder for logs.
-            _meet_in(Path(os.environ["PET_LOG_DIR"]), flags)
+            _meet_in(Path(os.environ["PET_LOG_DIR"], flags.rdzv_id), flags)
         elif flags.nnodes in ("1", "1:1"):
             _meet_in(Path(stack.enter_context(tempfile.TemporaryDirectory())), flags)
         else:
