@@ -13,7 +13,9 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from aefs_rec.training import shard_files
+from aefs_rec.training.inference import TrainedRun
 from aefs_rec.training.progress import Progress
+from aefs_rec.training.run_folder import RunFolder
 from tests.harness import Job
 
 ROWS, BATCH = 1210, 50
@@ -63,6 +65,13 @@ def train(size, log, out, *more, sabotage=None, expect=0):
         assert set(job.wait([0] if expect == 2 else None)) == {expect}, job.log()
         assert "Traceback" not in job.log()
         return job.log()
+
+
+def scores(world, run, file):
+    trained = TrainedRun(RunFolder(run), world)
+    result = np.concatenate(list(trained.predict(str(file))))
+    trained.close()
+    return result
 
 
 def metrics(run):

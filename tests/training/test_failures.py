@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import sys
 import time
 from functools import partial
 
@@ -10,6 +11,7 @@ import msgspec
 import pytest
 
 from aefs_rec.errors import UserError
+from aefs_rec.parallel import meeting
 from aefs_rec.training import job as job_module
 from aefs_rec.training import loop
 from tests import runs
@@ -45,6 +47,17 @@ def test_a_faulty_rank_is_named_in_time(log, tmp_path, fault, cause, codes):
         assert "rank 1 on" in job.log()
         assert "Traceback" not in job.log()
     assert saved_steps(tmp_path) == [10]
+
+
+def start_rank_0_only(rank):
+    meeting.LEAST_PATIENCE = 1
+    if rank:
+        sys.exit(1)
+
+
+def test_a_rank_that_never_starts_is_named(log, tmp_path):
+    message = train(2, log, tmp_path, "--train.timeout", 1, sabotage=start_rank_0_only, expect=1)
+    assert "no word from rank 1" in message
 
 
 def poison_step_20(rank):

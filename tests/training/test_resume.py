@@ -9,9 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from aefs_rec.training.inference import TrainedRun
 from aefs_rec.training.pipeline import Pipeline
-from aefs_rec.training.run_folder import RunFolder
 from tests import runs
 from tests.harness import Job, on_ranks, until
 from tests.runs import After, metrics, saved_steps, train, train_flags
@@ -41,15 +39,8 @@ def test_stops_and_kills_do_not_change_the_outcome(log, whole, tmp_path):
     assert [point.step for point in curve] == [one["step"] for one in metrics(run)["validations"]]
 
 
-def scores(world, run, file):
-    trained = TrainedRun(RunFolder(run), world)
-    result = np.concatenate(list(trained.predict(str(file))))
-    trained.close()
-    return result
-
-
 def test_a_model_scores_alike_on_other_numbers_of_ranks(log, whole):
-    two, one, three = (on_ranks(n, scores, whole, log / "test.parquet")[0] for n in (2, 1, 3))
+    two, one, three = (on_ranks(n, runs.scores, whole, log / "test.parquet")[0] for n in (2, 1, 3))
     assert two.std() > 0.05
     np.testing.assert_allclose(one, two, atol=1e-6)
     np.testing.assert_allclose(three, two, atol=1e-6)
