@@ -25,7 +25,7 @@ from aefs_rec.data.source import Source
 from aefs_rec.data.survey import Evidence, is_unnamed, merge_evidence
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import Cells, RowError
-from aefs_rec.features.columns import fold
+from aefs_rec.features.columns import ITEM_NAMES, USER_NAMES, fold
 from aefs_rec.features.limits import MAX_LIST_LENGTH
 from aefs_rec.features.multi_value import list_lengths, read_lists
 
@@ -33,8 +33,6 @@ _LEAK_AUC = 0.99
 _SUSPECT_AUC = 0.9
 _ROW_ID_SHARE = 0.95
 _ROW_ID_MIN_ROWS = 20
-_USER_NAMES = ("user", "user_id", "userid", "uid")
-_ITEM_NAMES = ("item", "item_id", "itemid")
 
 
 @dataclass
@@ -70,7 +68,7 @@ def draft_config(config: DataConfig) -> str:
         reasons = "; ".join(f"{name!r} {reason}" for name, reason in list(left_out.items())[:10])
         raise UserError(f"{source.location}: no column can be a field. {reasons}")
 
-    users = [f.field.name for f in findings if fold(f.field.name) in _USER_NAMES]
+    users = [f.field.name for f in findings if fold(f.field.name) in USER_NAMES]
     drafted = replace(config, label_threshold=threshold, user=full.user or next(iter(users), None))
     sampled = "" if len(positive) == rows else f"; figures are from a sample of {len(positive):,}"
     lines = [f"# {rows:,} rows, {positive.mean():.1%} positive{sampled}.", *label_note, "[data]"]
@@ -129,9 +127,9 @@ def _label_rule(config: DataConfig, labels: NDArray[np.float64]) -> tuple[float 
 
 def _with_side(field: FieldConfig) -> FieldConfig:
     name = fold(field.name)
-    if name in _USER_NAMES or name.startswith("user_"):
+    if name in USER_NAMES or name.startswith("user_"):
         return replace(field, side="user")
-    return replace(field, side="item") if name in _ITEM_NAMES or name.startswith("item_") else field
+    return replace(field, side="item") if name in ITEM_NAMES or name.startswith("item_") else field
 
 
 def _examine(

@@ -14,6 +14,17 @@ def ranges(starts: NDArray, lengths: NDArray) -> NDArray[np.int64]:
     return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
+def interleave(lists: list[NDArray[np.int32]], lengths: NDArray[np.int32]) -> NDArray[np.int32]:
+    """From field by field to row by row."""
+    if len(lists) == 1:
+        return lists[0]
+    starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
+    ids = np.empty(lengths.sum(), np.int32)
+    for position, values in enumerate(lists):
+        ids[ranges(starts[:, position], lengths[:, position])] = values
+    return ids
+
+
 @dataclass(frozen=True)
 class Block:
     """`n` rows, possibly none. An id is a row of its own field's table, counted from 0."""

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 
 from aefs_rec.errors import UserError
 
+USER_NAMES = ("user", "user_id", "userid", "uid")
+ITEM_NAMES = ("item", "item_id", "itemid")
+"""Folded names by which a column of ids is recognised."""
+
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()

@@ -1,6 +1,7 @@
 """Raw rows to ids: the recipe, and all that was fitted on the training rows."""
 
 from collections import Counter
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from aefs_rec.config.data import FieldConfig, Kind
 from aefs_rec.errors import UserError
-from aefs_rec.features.block import Block, ranges
+from aefs_rec.features.block import Block, interleave
 from aefs_rec.features.cells import is_empty, whole
 from aefs_rec.features.dense import FittedTransform
 from aefs_rec.features.limits import MAX_FIELDS, MAX_TABLE_ROWS
@@ -35,6 +36,7 @@ class _Saved(_Version):
     slots: dict[str, int]
     vocabulary_sizes: dict[str, int]
     """The tokens of these tables lie end to end in the Parquet file."""
+    dropped_slots: list[str] = []
 
 
 class Encoder:
@@ -44,17 +46,38 @@ class Encoder:
         vocabularies: dict[str, Vocabulary],
         transforms: dict[str, FittedTransform],
         slots: dict[str, int],
+        dropped_slots: Collection[str] = (),
     ) -> None:
         """`vocabularies` is by table; `transforms` and the `normal` lists' `slots` are by field."""
         self.recipe = recipe
         self.vocabularies = vocabularies
         self.transforms = transforms
         self.slots = slots
-        self.schema = Schema.of([part for field in recipe.fields for part in self._parts(field)])
+        self.dropped_slots = sorted(dropped_slots)
+        parts = [part for field in recipe.fields for part in self._parts(field)]
+        self.schema = Schema.of([part for part in parts if part.name not in dropped_slots])
         self._positions = {name: position for position, name in enumerate(self.schema.names)}
         _check_schema(self.schema)
 
-    def _table(self, field: FieldConfig) -> Vocabulary | Hashed:
+    def only(self, names: Collection[str]) -> "Encoder":
+        """For some of the schema's fields. It needs no other field's column or vocabulary."""
+        parts = {field: {part.name for part in self._parts(field)} for field in self.recipe.fields}
+        fields = tuple(field for field in parts if parts[field].intersection(names))
+        used, tables = {field.name for field in fields}, {field.table_name for field in fields}
+        return Encoder(
+            msgspec.structs.replace(self.recipe, fields=fields),
+            {name: one for name, one in self.vocabularies.items() if name in tables},
+            {name: one for name, one in self.transforms.items() if name in used},
+            {name: count for name, count in self.slots.items() if name in used},
+            {name for field in fields for name in parts[field].difference(names)},
+        )
+
+    def of_fields(self, fields: Iterable[FieldConfig]) -> "Encoder":
+        """`only`, by configured fields."""
+        names = {part.name for field in fields for part in self._parts(field)}
+        return self.only(names.difference(self.dropped_slots))
+
+    def table(self, field: FieldConfig) -> Vocabulary | Hashed:
         return Hashed(field.hash_rows) if field.hash_rows else self.vocabularies[field.table_name]
 
     def _parts(self, field: FieldConfig) -> list[Field]:
@@ -66,7 +89,7 @@ class Encoder:
             numbered = [f"{field.name}_{slot + 1}" for slot in range(count)]
             names = list(field.columns[:count]) if len(field.columns) > 1 else numbered
         if field.has_tokens:
-            rows = self._table(field).rows
+            rows = self.table(field).rows
         else:
             transform = self.transforms[field.name]
             kind, rows = "sparse" if transform.bucketed else "dense", transform.rows
@@ -87,10 +110,11 @@ class Encoder:
         for position, field in enumerate(self.recipe.fields):
             column = batch[str(position)]
             if field.combiner == "normal":
-                first = self._positions[self._parts(field)[0].name]
+                slots = [self._positions.get(part.name, -1) for part in self._parts(field)]
                 rows, places = list_places(list_lengths(column))
-                fits = places < self.slots[field.name]
-                ids[first + places[fits], rows[fits]] = self._list_ids(field, column)[fits]
+                targets = np.take([*slots, -1], places, mode="clip")
+                fits = targets >= 0
+                ids[targets[fits], rows[fits]] = self._list_ids(field, column)[fits]
                 continue
             at = self._positions[field.name]
             if field.kind == "multi":
@@ -101,7 +125,7 @@ class Encoder:
                 lengths[:, at - len(ids)] = counts
                 scales[:, at - len(ids)] = np.maximum(counts, 1) ** power
             elif field.has_tokens:
-                ids[at] = self._table(field).ids(column.dictionary).take(column.indices.to_numpy())
+                ids[at] = self.table(field).ids(column.dictionary).take(column.indices.to_numpy())
             else:
                 transform, numbers = self.transforms[field.name], column.to_numpy()
                 ids[at] = transform.ids(numbers)
@@ -116,7 +140,7 @@ class Encoder:
             np.ascontiguousarray(ids.T),
             values,
             lengths,
-            _interleave(lists, lengths),
+            interleave(lists, lengths),
             scales,
             None if labels is None else (labels > 0).astype(np.float32),
             optional("weight"),
@@ -125,7 +149,7 @@ class Encoder:
 
     def _list_ids(self, field: FieldConfig, lists: pa.LargeListArray) -> NDArray[np.int32]:
         tokens, indices = lists.values.dictionary, lists.values.indices.to_numpy()
-        return np.where(is_empty(tokens), 0, self._table(field).ids(tokens))[indices]
+        return np.where(is_empty(tokens), 0, self.table(field).ids(tokens))[indices]
 
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
@@ -134,7 +158,9 @@ class Encoder:
         table = pa.table({"token": pa.chunked_array(tokens, pa.large_string())})
         pq.write_table(table, folder / "vocabularies.parquet", use_dictionary=False)
         sizes = {name: len(vocabulary.tokens) for name, vocabulary in self.vocabularies.items()}
-        saved = _Saved(FORMAT_VERSION, self.recipe, self.transforms, self.slots, sizes)
+        saved = _Saved(
+            FORMAT_VERSION, self.recipe, self.transforms, self.slots, sizes, self.dropped_slots
+        )
         (folder / "encoder.json").write_bytes(msgspec.json.encode(saved))
 
     @classmethod
@@ -154,18 +180,7 @@ class Encoder:
         vocabularies = {}
         for name, size in saved.vocabulary_sizes.items():
             vocabularies[name], tokens = Vocabulary(tokens[:size]), tokens[size:]
-        return cls(saved.recipe, vocabularies, saved.transforms, saved.slots)
-
-
-def _interleave(lists: list[NDArray[np.int32]], lengths: NDArray[np.int32]) -> NDArray[np.int32]:
-    """From field by field to row by row."""
-    if len(lists) == 1:
-        return lists[0]
-    starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
-    ids = np.empty(lengths.sum(), np.int32)
-    for position, values in enumerate(lists):
-        ids[ranges(starts[:, position], lengths[:, position])] = values
-    return ids
+        return cls(saved.recipe, vocabularies, saved.transforms, saved.slots, saved.dropped_slots)
 
 
 def _check_schema(schema: Schema) -> None:

@@ -23,12 +23,22 @@ class Vocabulary:
         # The largest key comes last, to end every search.
         self.keys = np.append(hash_tokens(tokens), ~np.uint64(0))
         bits = self.rows.bit_length()
-        self._shift = np.uint64(64 - bits)
+        self._shift = 64 - bits
         sizes = np.bincount((self.keys >> self._shift).view(np.int64), minlength=2**bits)
         self._firsts = (np.cumsum(sizes) - sizes).astype(np.int32)
 
     def ids(self, tokens: pa.Array) -> NDArray[np.int32]:
-        keys = hash_tokens(tokens)
+        return self.find(hash_tokens(tokens))
+
+    def find_one(self, key: int) -> int:
+        """`find` for one hash, without the fixed cost of array operations."""
+        at = self._firsts.item(key >> self._shift)
+        while (met := self.keys.item(at)) < key:
+            at += 1
+        return (at + 1) % self.rows if met == key else 0
+
+    def find(self, keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+        """The rows of the tokens that have these hashes."""
         at = self._firsts.take((keys >> self._shift).view(np.int64))
         behind = np.flatnonzero(self.keys.take(at) < keys)
         while len(behind):
@@ -44,7 +54,13 @@ class Hashed:
     rows: int
 
     def ids(self, tokens: pa.Array) -> NDArray[np.int32]:
-        return (hash_tokens(tokens) % np.uint64(self.rows - 1)).astype(np.int32) + 1
+        return self.find(hash_tokens(tokens))
+
+    def find_one(self, key: int) -> int:
+        return key % (self.rows - 1) + 1
+
+    def find(self, keys: NDArray[np.uint64]) -> NDArray[np.int32]:
+        return (keys % np.uint64(self.rows - 1)).astype(np.int32) + 1
 
 
 @dataclass(frozen=True)

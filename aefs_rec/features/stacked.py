@@ -1,0 +1,203 @@
+"""Encoding the rows of a request, where the cost of each column outweighs that of its cells.
+
+The single-valued columns are laid end to end and cleaned as one, by the encoder's own rules.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from types import NoneType
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from aefs_rec.errors import UserError
+from aefs_rec.features.assembly import assemble
+from aefs_rec.features.block import Block
+from aefs_rec.features.cells import Cells
+from aefs_rec.features.dense import log_squared_tokens
+from aefs_rec.features.encoder import Encoder
+from aefs_rec.features.hashing import hash_tokens
+
+Rows = Any
+"""An Arrow table, a pandas or Polars DataFrame, a list of dicts, or a dict of columns."""
+Column: TypeAlias = list | pa.ChunkedArray
+Convert = Callable[[Cells], NDArray]
+
+FEW_ROWS = 24
+"""Up to here, Python handles the cells one by one sooner than NumPy handles a column."""
+_NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+class StackedEncoder:
+    """Gives the blocks that `Encoder.encode` gives."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        fields, self._schema = encoder.recipe.fields, encoder.schema
+        singles = [field for field in fields if field.kind != "multi"]
+        lists = [field for field in fields if field.kind == "multi"]
+        self._lists = encoder.of_fields(lists) if lists else None
+        self._singles = encoder.of_fields(singles).schema if singles else None
+        self._decimal = encoder.recipe.dialect.decimal
+        self._find = lru_cache(64)(lambda names: encoder.recipe.find(names, "predict"))
+
+        sparse = [field for field in singles if field.kind == "sparse"]
+        counts = [field for field in singles if field.transform == "log_squared"]
+        dense = [field for field in singles if not field.has_tokens]
+        self._token_columns = [field.sources[0] for field in sparse]
+        self._number_columns = [field.sources[0] for field in counts + dense]
+        self._counts = len(counts)
+        self._tables = [encoder.table(field) for field in sparse + counts]
+        self._transforms = [encoder.transforms[field.name] for field in dense]
+        stacked = {field.name: at for at, field in enumerate(sparse + counts + dense)}
+        self._order = np.array([stacked[n] for n in self._singles.names] if self._singles else [])
+
+    def __call__(self, rows: Rows) -> Block:
+        columns = self._columns(rows)
+        count = len(next(iter(columns.values()), []))
+        parts = []
+        if count and self._singles:
+            block = self._encode_singles(columns, count)
+            if not self._lists:
+                return block
+            parts.append((self._singles, block))
+        if count and self._lists:
+            names = {name for field in self._lists.recipe.fields for name in field.sources}
+            table = pa.table({name: _as_arrow(name, columns[name]) for name in names})
+            parts.append((self._lists.schema, self._lists.encode(table)))
+        return assemble(self._schema, count, parts)
+
+    def _columns(self, rows: Rows) -> dict[str, Column]:
+        if isinstance(rows, list | tuple):
+            return self._columns_of_dicts(rows) if rows else {}
+        if hasattr(rows, "iloc"):  # pandas, whose other columns may hold anything
+            found = self._find(tuple(map(str, rows.columns)))
+            return {name: _from_pandas(rows.iloc[:, at]) for name, at in found.items()}
+        try:
+            table = rows if isinstance(rows, pa.Table) else pa.table(rows)
+        except _NOT_CONVERTIBLE as error:
+            raise UserError(f"Give a table, a DataFrame or a list of dicts: {error}") from None
+        return {name: table[at] for name, at in self._find(tuple(table.column_names)).items()}
+
+    def _columns_of_dicts(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Column]:
+        try:
+            keys = tuple(rows[0].keys())
+            return {name: [row[keys[at]] for row in rows] for name, at in self._find(keys).items()}
+        except KeyError as key:
+            raise UserError(f"A row has no {key}. Give None for a missing value.") from None
+        except (AttributeError, TypeError):
+            raise UserError("Each row must be a dict from column names to values.") from None
+
+    def _encode_singles(self, columns: dict[str, Column], rows: int) -> Block:
+        keys = _read(columns, self._token_columns, rows, _hashes, np.uint64)
+        numbers = _read(columns, self._number_columns, rows, self._numbers, np.float64)
+        if self._counts:
+            buckets = log_squared_tokens(numbers[: self._counts].ravel())
+            keys = np.vstack([keys, hash_tokens(buckets).reshape(-1, rows)])
+        ids: list
+        if rows <= FEW_ROWS:
+            pairs = zip(self._tables, keys.tolist(), strict=True)
+            ids = [[table.find_one(key) for key in own] for table, own in pairs]
+        else:
+            ids = [table.find(own) for table, own in zip(self._tables, keys, strict=True)]
+        values = []
+        for transform, own in zip(self._transforms, numbers[self._counts :], strict=True):
+            ids.append(transform.ids(own))
+            if not transform.bucketed:
+                values.append(transform.factors(own))
+        return Block(
+            np.array(ids, np.int32).T.take(self._order, axis=1),
+            np.array(values, np.float32).reshape(-1, rows).T,
+            np.empty((rows, 0), np.int32),
+            np.empty(0, np.int32),
+            np.empty((rows, 0), np.float32),
+        )
+
+    def _numbers(self, cells: Cells) -> NDArray[np.float64]:
+        return cells.numbers(self._decimal)
+
+
+def _hashes(cells: Cells) -> NDArray[np.uint64]:
+    return hash_tokens(cells.tokens())
+
+
+def _read(
+    columns: dict[str, Column], names: list[str], rows: int, convert: Convert, dtype: type
+) -> NDArray:
+    """[columns, rows]"""
+    result: NDArray = np.empty((len(names), rows), dtype)
+    groups: dict[str | None, list[int]] = defaultdict(list)
+    for at, name in enumerate(names):
+        column = columns[name]
+        groups[None if isinstance(column, list) else str(column.type)].append(at)
+    try:
+        for group in groups.values():
+            stacked = _stack([columns[names[at]] for at in group])
+            result[group] = _convert("", stacked, convert).reshape(-1, rows)
+    except UserError:  # Once more by column, for a message that names the column and the row.
+        for at, name in enumerate(names):
+            result[at] = _convert(name, columns[name], convert)
+    return result
+
+
+def _stack(columns: list[Column]) -> Column:
+    if isinstance(columns[0], list):
+        return [value for column in columns for value in column]
+    chunks = [chunk for column in columns for chunk in column.chunks if len(chunk)]  # type: ignore[union-attr]
+    if pa.types.is_dictionary(chunks[0].type):
+        chunks = [chunk.dictionary_decode() for chunk in chunks]
+    return pa.chunked_array(chunks)
+
+
+def _convert(name: str, column: Column, convert: Convert) -> NDArray:
+    result = None
+    for places, array in _by_type(name, column):
+        if len(array) > FEW_ROWS**2 or array.type != pa.string():
+            cells = Cells.of(name, array)
+        else:  # Removing duplicates would cost more than it saves.
+            cells = Cells(name, array, np.arange(len(array), dtype=np.int32))
+        converted = convert(cells).take(cells.indices)
+        result = converted if result is None else np.where(places, converted, result)
+    assert result is not None
+    return result
+
+
+def _by_type(name: str, column: Column) -> Iterator[tuple[list[bool], pa.Array]]:
+    """The values of each Python type, with null in the place of the others.
+
+    Left to itself, Arrow would refuse a mix, or turn True into 1.0.
+    """
+    if not isinstance(column, list):
+        yield [], column.combine_chunks()
+        return
+    kinds = set(map(type, column)) - {NoneType}
+    if kinds <= {int, str} and (len(kinds) != 1 or len(column) <= FEW_ROWS**2):
+        yield [], _as_text(column)
+    elif len(kinds) == 1:
+        yield [], _as_arrow(name, column)
+    else:
+        for kind in kinds:
+            own = [value if type(value) is kind else None for value in column]
+            yield [value is not None for value in own], _as_arrow(name, own)
+
+
+def _as_text(values: list) -> pa.Array:
+    return pa.array(["" if value is None else str(value) for value in values], pa.string())
+
+
+def _as_arrow(name: str, column: Column) -> pa.Array | pa.ChunkedArray:
+    try:
+        return pa.array(column, from_pandas=True) if isinstance(column, list) else column
+    except _NOT_CONVERTIBLE as error:
+        if all(isinstance(value, int | None) for value in column):  # beyond 64 bits
+            return _as_text(column)
+        raise UserError(f"Column {name!r} cannot be read: {error}") from None
+
+
+def _from_pandas(series: Any) -> Column:
+    if series.dtype == object:
+        return series.tolist()
+    array = pa.array(series)
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
