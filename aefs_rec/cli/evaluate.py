@@ -8,14 +8,14 @@ import tyro
 
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
+from aefs_rec.cli.models import open_model
 from aefs_rec.cli.summary import quality_line
-from aefs_rec.compatibility import check_installation
 from aefs_rec.config.data import Format
 
 
 class ScoringFlags(msgspec.Struct):
     model: Annotated[Path, tyro.conf.Positional]
-    """A run folder."""
+    """A run folder or a bundle."""
     data: Annotated[str, tyro.conf.Positional]
     """File, folder or glob."""
     format: Format | None = None
@@ -31,11 +31,11 @@ class Flags(ScoringFlags):
 
 def main(arguments: list[str]) -> None:
     flags = parse("evaluate", Flags, arguments)
-    check_installation()
-    from aefs_rec.training.inference import open_run
+    from aefs_rec.data.stream import encode_files
 
-    with open_run(flags.model) as run:
-        quality, selection = run.evaluate(flags.data, flags.format)
+    with open_model(flags.model) as (encoder, model):
+        blocks = encode_files(flags.data, encoder, labelled=True, format=flags.format)
+        quality, selection = model.evaluate(blocks)
     if is_first_rank():
         figures = msgspec.to_builtins(quality)
         as_json = msgspec.json.encode(figures | {"selection": selection}).decode()

@@ -15,6 +15,9 @@ COMMANDS = {
     "train": "Train a model, or resume its run",
     "evaluate": "Measure a model on labelled rows",
     "predict": "Score rows",
+    "recommend": "List the best items for a user",
+    "profile": "Estimate memory and traffic before training, or report them after",
+    "export": "Write a run's model as a small bundle for serving",
 }
 USAGE = "\n".join(
     [

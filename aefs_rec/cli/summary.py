@@ -50,6 +50,11 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
         lines["Selected"] = ", ".join(f"{name}\N{NBSP}{rate:.0%}" for name, rate in by_rate)
         lines["Variation"] = _variation(selection, model)
     lines["Run"] = metrics["run"]
+    return titled(lines)
+
+
+def titled(lines: dict[str, str]) -> str:
+    """Wrapped paragraphs, each beside its title."""
     return "\n".join(
         textwrap.fill(
             text,

@@ -56,5 +56,7 @@ class TrainConfig(Section, frozen=True):
     """Precision of the backbone's matrix products."""
     wire_precision: Precision = "float32"
     """Precision in which rows and their gradients cross between ranks."""
+    trace_steps: Count = 0
+    """Write a torch.profiler trace of this many steps, for each rank, into the run folder."""
     timeout: Positive = 600
     """Seconds that a rank waits for the others before it ends the job."""

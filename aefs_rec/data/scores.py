@@ -1,15 +1,17 @@
 """Writing scores to a file that is whole or absent."""
 
+import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
-from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
+from aefs_rec.features.cells import NUMBER, is_list, whole
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 
@@ -21,20 +23,46 @@ def check_destination(out: Path, data: str) -> None:
         raise UserError(f"--out {out} is part of the input. Choose another file.")
 
 
-def write_scores(scores: Iterable[NDArray[np.float64]], out: Path) -> int:
-    """Returns the number of rows."""
-    partial, rows = out.with_name(f".{out.name}.partial"), 0
-    schema = pa.schema({"score": pa.float64()})
+def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
+    """There must be at least one table. Returns the number of rows."""
+    partial, rows = out.with_name(f".{out.name}.{os.getpid()}.partial"), 0
+    tables = map(_for_spreadsheets if out.suffix == ".csv" else _decoded, tables)
     try:
+        first = next(tables)
         out.parent.mkdir(parents=True, exist_ok=True)
-        with WRITERS[out.suffix](partial, schema) as writer:
-            for part in scores:
-                writer.write_table(pa.table([part], schema=schema))
-                rows += len(part)
+        with WRITERS[out.suffix](partial, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table.cast(first.schema))
+                rows += len(table)
         partial.replace(out)
-    except OSError as error:
+    except (OSError, pa.ArrowException) as error:
         raise UserError(f"Cannot write {out}: {error}") from None
     finally:
         if partial.exists():
             partial.unlink()
     return rows
+
+
+def _decoded(table: pa.Table) -> pa.Table:
+    """Whether a column comes as a dictionary differs from piece to piece of one file."""
+    types = [
+        kind.value_type if pa.types.is_dictionary(kind) else kind for kind in table.schema.types
+    ]
+    return table.cast(pa.schema(zip(table.column_names, types, strict=True)))
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = []
+    for column in map(whole, _decoded(table).columns):
+        if is_list(column.type):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), "|")
+        is_text = "string" in str(column.type) or "binary" in str(column.type)
+        columns.append(_inert(column.cast(pa.string())) if is_text else column)
+    return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
+
+
+def _inert(text: pa.Array) -> pa.Array:
+    """An apostrophe keeps a spreadsheet from running text as a formula."""
+    risky = pc.match_substring_regex(text, r"^(\s*[=+\-@]|[\t\r])")
+    number = pc.match_substring_regex(text, f"(?i)^(?:{NUMBER})$")
+    return pc.if_else(pc.and_not(risky, number), pc.utf8_replace_slice(text, 0, 0, "'"), text)

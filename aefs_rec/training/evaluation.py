@@ -11,9 +11,6 @@ from aefs_rec.measure.quality import Quality, calibrating_shift, measure_quality
 from aefs_rec.measure.selection import Selection, measure_selection
 from aefs_rec.training.pipeline import Pipeline
 
-SCORING_ROWS = 8192
-"""Rows that a rank scores at once."""
-
 
 def evaluate(
     pipeline: Pipeline,

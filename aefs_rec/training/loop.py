@@ -16,12 +16,15 @@ from aefs_rec.measure.quality import Quality
 from aefs_rec.measure.selection import Selection, paper_savings
 from aefs_rec.parallel.signals import TERMINATED, on_sigterm
 from aefs_rec.selection.method import Clock
-from aefs_rec.training.evaluation import SCORING_ROWS, evaluate
+from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.training.evaluation import evaluate
+from aefs_rec.training.footprint import measure_footprints
 from aefs_rec.training.monitor import Monitor
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.snapshots import Snapshots
+from aefs_rec.training.tracing import traced
 from aefs_rec.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
@@ -95,8 +98,9 @@ class Trainer:
         if self._finished():
             return
         blocks = training_blocks(self.data, self.pipeline, progress.step)
+        steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
         started = time.perf_counter()
-        for step in self.pipeline.train(islice(blocks, self.last_step - progress.step)):
+        for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline.world):
             progress.add(step, time.perf_counter() - started)
             monitor.stepped(step)
             if step.stop_requests:
@@ -190,6 +194,7 @@ class Trainer:
                 "all_rows_per_step": progress.all_rows / progress.step,
                 "bytes_per_step": progress.bytes_sent / progress.step,
             },
+            "memory": measure_footprints(pipeline),
             "selection": selection,
             "validations": progress.validations,
         }

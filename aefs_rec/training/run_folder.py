@@ -28,6 +28,7 @@ MAY_CHANGE = {
     "table_memory",
     "device",
     "timeout",
+    "trace_steps",
 }
 """Settings under [train] that a resumed run may change."""
 LOCK_SECONDS = 2
@@ -71,6 +72,12 @@ class RunFolder:
 
     def encoder(self) -> Encoder:
         return Encoder.load(self._encoder)
+
+    def metrics(self) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self._metrics.read_bytes())
+        except (OSError, msgspec.DecodeError) as error:
+            raise UserError(f"{self.path} is not a finished run: {error}") from None
 
     @contextmanager
     def held_by(self, world: World, config: Config, data: Prepared) -> Iterator[None]:

@@ -27,11 +27,10 @@ class Snapshots:
         self._folder, self._world, self._identity = folder, world, identity
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:09d}"
+        return _step_path(self._folder, step)
 
     def steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self._folder.glob("step-*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        return _steps(self._folder)
 
     def latest(self) -> int | None:
         return self._world.on_first(lambda: max(self.steps(), default=None))
@@ -41,7 +40,7 @@ class Snapshots:
         try:
             shard_files.write(partial, state, self._world.host_group)
         except CheckpointException as failure:
-            reported = _cause(failure)
+            reported = cause_of(failure)
             cause = self._world.on_first(lambda: _abandon(partial, reported))
             raise cannot_write(self.path(step), cause) from None
 
@@ -77,7 +76,7 @@ class Snapshots:
         try:
             yield self.path(step)
         except (Exception, CheckpointException) as error:  # damaged files raise all sorts
-            problem = _cause(error)
+            problem = cause_of(error)
         for cause in filter(None, self._world.gather(problem)):
             raise UserError(f"Cannot load {self.path(step)}: {cause}")
 
@@ -100,12 +99,30 @@ class Snapshots:
 def best_model(folder: RunFolder, world: World) -> tuple[Snapshots, int]:
     """A run's models, and the step of its best."""
     models = Snapshots(folder.models, world, folder.identity())
-    if (step := models.latest()) is None:
+    return models, world.on_first(lambda: _best_step(folder))
+
+
+def best_model_path(folder: RunFolder) -> Path:
+    """For a process that reads it alone."""
+    return _step_path(folder.models, _best_step(folder))
+
+
+def _best_step(folder: RunFolder) -> int:
+    if not (steps := _steps(folder.models)):
         raise UserError(f"{folder.path} has no model yet: it has not reached a validation.")
-    return models, step
+    return steps[-1]
 
 
-def _cause(error: BaseException) -> str:
+def _steps(folder: Path) -> list[int]:
+    names = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _step_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:09d}"
+
+
+def cause_of(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error, _ = error.failures[min(error.failures)]
     return str(error).partition("\n")[0] or type(error).__name__

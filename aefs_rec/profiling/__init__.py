@@ -1,0 +1,1 @@
+"""Where memory and traffic go: estimated before training, and measured after it."""

@@ -1,0 +1,68 @@
+"""One rank's training step on real batches, with random rows in the place of the tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.batch import Batcher
+from aefs_rec.features.block import Block
+from aefs_rec.features.schema import Schema
+from aefs_rec.selection.method import Method
+from aefs_rec.serving.method import build_method
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Means over the batches. Nobody knows yet what the model will select, so that is random."""
+
+    method: Method
+    samples: float
+    field_rows: NDArray[np.float64]
+    """Each field's distinct rows."""
+    main_rows: float
+    selects: bool
+    ids: float
+    activations: float
+    """Bytes that the forward pass keeps for the backward pass."""
+
+
+def rehearse(schema: Schema, config: ModelConfig, blocks: Sequence[Block]) -> Rehearsal:
+    method = build_method(schema, replace(config, warmup_steps=1, pretrain_epochs=0), 0).train()
+    batcher, generator = Batcher(schema), torch.Generator().manual_seed(0)
+    weights = {weight.untyped_storage().data_ptr() for weight in method.parameters()}
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    def rows(name: str, count: int) -> Tensor:
+        return torch.randn(count, method.table_widths[name], generator=generator).requires_grad_()
+
+    field_rows, figures = [], []
+    for block in blocks:
+        saved.clear()
+        batch, ids = batcher(block)
+        lookup, aux = batch.lookup, None
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            if "aux" in method.table_widths:
+                aux = lookup.embed(rows("aux", len(ids))).dense()
+            choice = method.choose(batch, aux)
+            if choice.mask is not None:
+                lookup = lookup.keep(choice.mask)[0]
+            main = rows("main", sum(lookup.field_rows))
+            method(batch, choice, lookup.embed(main), aux)
+        field_rows.append(batch.lookup.field_rows)
+        figures.append((len(block), len(main), batch.lookup.id_count, sum(saved.values())))
+    samples, main_rows, id_count, activations = np.mean(figures, 0).tolist()
+    selects = choice.mask is not None
+    return Rehearsal(
+        method, samples, np.mean(field_rows, 0), main_rows, selects, id_count, activations
+    )

@@ -1,0 +1,142 @@
+"""The Python face of a bundle."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import ArrayLike, NDArray
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from aefs_rec.errors import UserError
+from aefs_rec.features.encoder import Encoder
+from aefs_rec.features.stacked import Rows, StackedEncoder
+from aefs_rec.measure.quality import sigmoid
+from aefs_rec.serving.bundle import CATALOGUE, CATALOGUE_IDS, DENSE, ENCODER, Bundle, table_file
+from aefs_rec.serving.catalogue import Catalogue
+from aefs_rec.serving.graph_inputs import graph_inputs
+from aefs_rec.serving.method import build_method, drop_training_parts
+from aefs_rec.serving.output import score_table
+from aefs_rec.serving.recommender import Recommender
+from aefs_rec.serving.scorer import RowSource, Scorer, Scores, Selected
+from aefs_rec.serving.table import Table
+
+T = TypeVar("T")
+
+
+class Predictor:
+    """Scores raw rows on the CPU. Threads may share one, and processes share its tables' pages.
+
+    Rows are an Arrow table, a DataFrame or a list of dicts, with the training data's columns.
+    """
+
+    def __init__(self, bundle: Path | str, *, verify: bool = True, main_table: bool = True) -> None:
+        """`verify` compares every file with its checksum, which reads it once.
+
+        Without `main_table`, that file may be absent, and rows are scored by `select` and `score`.
+        """
+        self._bundle = files = Bundle(Path(bundle), verify)
+        description = files.description()
+        for name in ENCODER:
+            files.file(name)
+        self.encoder = Encoder.load(files.folder)
+        schema = self.encoder.schema
+        method = drop_training_parts(build_method(schema, description.model, description.seed))
+        self._read(DENSE, lambda path: method.load_state_dict(load_file(path)))
+        tables: dict[str, RowSource] = {"main": _no_main_table}
+        for name, layout in description.tables.items():
+            if main_table or name != "main":
+                tables[name] = self._read(table_file(name), Table, layout)
+        self.scorer = Scorer(schema, method, tables)
+        self._encode = StackedEncoder(self.encoder)
+        # Opened now, so that a later export to the same folder cannot mix two models.
+        self._catalogue = None
+        if CATALOGUE in files.names:
+            ids = [files.file(name) for name in CATALOGUE_IDS]
+            self._catalogue = self._read(CATALOGUE, Catalogue.load, *ids)
+
+    @property
+    def fields(self) -> list[str]:
+        return self.encoder.schema.names
+
+    @property
+    def total_rows(self) -> int:
+        """The ids of the main table are `range(total_rows)`."""
+        return self.encoder.schema.total_rows
+
+    def predict(self, rows: Rows) -> NDArray[np.float64]:
+        """Each row's click rate."""
+        parts = [scores.logits for scores in self.scorer.score([self._encode(rows)])]
+        return sigmoid(np.concatenate(parts)) if parts else np.empty(0)
+
+    def explain(self, rows: Rows) -> pa.Table:
+        """Each row's `score`, its selected `fields`, and the `weights` on their main vectors."""
+        parts = list(self.scorer.score([self._encode(rows)], explain=True))
+        none = Scores(np.empty(0, np.float32), np.empty((0, len(self.fields)), np.float32))
+        return pa.concat_tables(score_table(part, self.fields) for part in parts or [none])
+
+    def select(self, rows: Rows) -> Selected:
+        """The first step, which needs no main table. Fetch the main rows of the result's `ids`."""
+        block = self._encode(rows)
+        if not len(block):
+            raise UserError("There are no rows to select fields for.")
+        return self.scorer.select(block)
+
+    def score(self, selected: Selected, main_rows: ArrayLike) -> NDArray[np.float64]:
+        """The second step: click rates, given one main row for each of `selected.ids`."""
+        rows = np.array(main_rows, np.float32, order="C")
+        shape = len(selected.ids), self.scorer.method.table_widths["main"]
+        if rows.shape != shape and (rows.size or shape[0]):
+            raise UserError(f"The main rows must have the shape {shape}, not {rows.shape}.")
+        return sigmoid(self.scorer.logits(selected, torch.from_numpy(rows.reshape(shape))))
+
+    def main_rows(self, ids: ArrayLike) -> NDArray[np.float32]:
+        """Rows of the main table, such as to fill a remote store."""
+        wanted = np.asarray(ids, np.int64).ravel()
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.total_rows:
+            raise UserError(f"Ids run from 0 to {self.total_rows - 1}.")
+        return self.scorer.tables["main"](wanted).numpy()
+
+    def onnx_inputs(self, rows: Rows) -> dict[str, NDArray]:
+        """What the bundle's model.onnx takes for these rows."""
+        return graph_inputs(self.encoder.schema, self._encode(rows))
+
+    def recommend(
+        self,
+        user: object,
+        top: int = 10,
+        *,
+        features: Mapping[str, Any] | None = None,
+        include_seen: bool = False,
+    ) -> pa.Table:
+        """The best `item`s for a user, with their `score`s. `features` override stored columns."""
+        return self._recommender.recommend(user, top, features or {}, include_seen)
+
+    def knows(self, user: object) -> bool:
+        """Whether the user has training rows, and so stored features."""
+        return self._recommender.place_of(user) is not None
+
+    @cached_property
+    def _recommender(self) -> Recommender:
+        if self._catalogue is None:
+            raise UserError(
+                f"{self._bundle.folder} holds no users and items. Export it again, with "
+                "--user-column and --item-column, where the training data is."
+            )
+        return Recommender(self._catalogue, self.encoder, self.scorer)
+
+    def _read(self, name: str, read: Callable[..., T], *arguments: object) -> T:
+        try:
+            return read(self._bundle.file(name), *arguments)
+        except (SafetensorError, RuntimeError, ValueError, KeyError) as error:
+            problem = " ".join(str(error).split())[:300]
+            raise self._bundle.damaged(name, f"does not fit the model: {problem}") from None
+
+
+def _no_main_table(ids: NDArray[np.int64]) -> Tensor:
+    raise UserError("This predictor has no main table: call select, and then score.")

@@ -1,0 +1,93 @@
+"""Scoring encoded rows in one process, wherever the tables' rows come from."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aefs_rec.embedding.batch import Batch, Batcher
+from aefs_rec.embedding.lookup import Lookup
+from aefs_rec.features.block import Block
+from aefs_rec.features.schema import Schema
+from aefs_rec.measure.quality import Quality, measure_quality
+from aefs_rec.measure.selection import Selection, measure_selection
+from aefs_rec.selection.method import Choice, Method
+from aefs_rec.serving.method import field_weights
+
+RowSource = Callable[[NDArray[np.int64]], Tensor]
+"""From ids, counted over all fields' tables end to end, to their float32 rows."""
+
+SCORING_ROWS = 8192
+"""Rows that a process scores at once."""
+
+
+@dataclass(frozen=True)
+class Selected:
+    """Rows whose fields have been chosen, and which now need their main rows."""
+
+    ids: NDArray[np.int64]
+    """The main rows that they need, each once for each field that holds it."""
+    batch: Batch
+    choice: Choice
+    lookup: Lookup
+    aux: Tensor | None
+
+
+@dataclass(frozen=True)
+class Scores:
+    logits: NDArray[np.float32]
+    weights: NDArray[np.float32] | None = None
+    """If asked for, as `field_weights` gives them."""
+
+
+class Scorer:
+    def __init__(self, schema: Schema, method: Method, tables: Mapping[str, RowSource]) -> None:
+        self.schema, self.method, self.tables = schema, method, tables
+        self._batcher = Batcher(schema)
+
+    @torch.inference_mode()
+    def select(self, block: Block) -> Selected:
+        batch, ids = self._batcher(block)
+        lookup, aux = batch.lookup, None
+        if "aux" in self.method.table_widths:
+            aux = lookup.embed(self.tables["aux"](ids)).dense()
+        choice = self.method.choose(batch, aux)
+        if choice.mask is not None:
+            lookup, needed = lookup.keep(choice.mask)
+            ids = ids[needed.numpy()]
+        return Selected(ids, batch, choice, lookup, aux)
+
+    @torch.inference_mode()
+    def logits(self, selected: Selected, main_rows: Tensor) -> NDArray[np.float32]:
+        main = selected.lookup.embed(main_rows)
+        return self.method(selected.batch, selected.choice, main, selected.aux)[0].numpy()
+
+    def weights(self, selected: Selected) -> NDArray[np.float32]:
+        return field_weights(self.method, selected.choice, len(selected.batch), len(self.schema))
+
+    def score(self, blocks: Iterable[Block], explain: bool = False) -> Iterator[Scores]:
+        """All rows in order, at most `SCORING_ROWS` at a time."""
+        for block in blocks:
+            for start in range(0, len(block), SCORING_ROWS):
+                few = len(block) <= SCORING_ROWS
+                selected = self.select(block if few else block.slice(start, start + SCORING_ROWS))
+                logits = self.logits(selected, self.tables["main"](selected.ids))
+                yield Scores(logits, self.weights(selected) if explain else None)
+
+    def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
+        logits, targets, counts = [], [], np.zeros(len(self.schema), np.int64)
+        for block in blocks:
+            targets.append((block.labels, block.weights, block.users))
+            for scores in self.score([block], explain=True):
+                assert scores.weights is not None
+                logits.append(scores.logits)
+                counts += np.isfinite(scores.weights).sum(0)
+        columns = [
+            None if parts[0] is None else np.concatenate(parts)
+            for parts in zip(*targets, strict=True)
+        ]
+        quality = measure_quality(np.concatenate(logits), *columns)  # type: ignore[arg-type]
+        return quality, measure_selection(self.schema.names, counts.tolist(), quality.rows)

@@ -1,0 +1,113 @@
+"""A run's best model, read from its files by one process that never holds a whole table."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.distributed.checkpoint import CheckpointException
+
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.embedding.batch import Batcher
+from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block
+from aefs_rec.parallel.plan import TABLE
+from aefs_rec.parallel.routing import scattering_stride
+from aefs_rec.parallel.tables import FEWEST_ROWS, INIT_BLOCK, initial_rows
+from aefs_rec.serving.bundle import TableLayout
+from aefs_rec.serving.method import build_method
+from aefs_rec.serving.scorer import RowSource, Scorer
+from aefs_rec.training import shard_files
+from aefs_rec.training.job import load_data
+from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.snapshots import best_model_path, cause_of
+
+Ids = NDArray[np.int64]
+SAMPLE_IDS = 2_000_000
+"""A sample of rows ends when it holds this many ids, which bounds the memory that it takes."""
+
+
+class SavedModel:
+    def __init__(self, run: Path) -> None:
+        self.folder = RunFolder(run)
+        self.config, self.encoder = self.folder.config(), self.folder.encoder()
+        self.schema, self._path = self.encoder.schema, best_model_path(self.folder)
+        self.method = build_method(self.schema, self.config.model, self.config.train.seed)
+        with self._reading():
+            shard_files.read(self._path, self.method.state_dict(), "dense.")
+        places = max(self.schema.total_rows, FEWEST_ROWS)
+        initial = initial_rows(places, self.method.table_widths, self.config.train)
+        stride = scattering_stride(places)
+        self.layouts = {name: TableLayout(places, stride, rows) for name, rows in initial.items()}
+        self._table_starts = np.cumsum([0, *self.schema.tables.values()])
+
+    @cached_property
+    def data(self) -> Prepared:
+        """The run's own data, if its files are still there and unchanged."""
+        data = load_data(self.config.data)
+        if data.fingerprint != self.folder.identity().data_fingerprint:
+            raise UserError(f"{self.config.data.path} has changed since the run.")
+        return data
+
+    def table_of(self, ids: Ids) -> Ids:
+        """Positions in `schema.tables`. The rows that only pad a small model come after them."""
+        return self._table_starts.searchsorted(ids, "right") - 1
+
+    def changed_rows(self, name: str) -> Iterator[tuple[Ids, Ids, NDArray[np.float32]]]:
+        """The places, ids and values of the rows that training changed, by ascending place."""
+        layout = self.layouts[name]
+        inverse = pow(layout.stride, -1, layout.places)
+        for first, rows in self._pieces(name):
+            places = np.arange(first, first + len(rows))
+            ids = places * inverse % layout.places
+            changed = (rows != layout.initial(ids)).any(1) & (ids < self.schema.total_rows)
+            yield places[changed], ids[changed], rows[changed]
+
+    def scorer(self, blocks: Sequence[Block], tables: Collection[str] = ("main", "aux")) -> Scorer:
+        """The trained model, with the rows of these blocks alone."""
+        batcher = Batcher(self.schema)
+        ids = np.unique(np.concatenate([batcher(block)[1] for block in blocks]))
+        rows = {name: self._rows_of(name, ids) for name in self.layouts if name in tables}
+        return Scorer(self.schema, self.method, rows)
+
+    def _rows_of(self, name: str, ids: Ids) -> RowSource:
+        layout = self.layouts[name]
+        places = np.sort(ids * layout.stride % layout.places)
+        picked = np.empty((len(ids), layout.initial.width), np.float32)
+        for first, rows in self._pieces(name):
+            start, stop = places.searchsorted([first, first + len(rows)])
+            picked[start:stop] = rows[places[start:stop] - first]
+        return lambda some: torch.from_numpy(
+            picked[places.searchsorted(some * layout.stride % layout.places)]
+        )
+
+    def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
+        with self._reading():
+            _, pieces = shard_files.stored_pieces(self._path, key)
+        for piece in sorted(pieces, key=lambda piece: piece.offsets[0]):
+            with self._reading():
+                rows = shard_files.read_piece(self._path, key, piece).numpy()
+            for start in range(0, len(rows), INIT_BLOCK):
+                yield piece.offsets[0] + start, rows[start : start + INIT_BLOCK, :width]
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, CheckpointException) as error:  # damaged files raise all sorts
+            raise UserError(f"Cannot load {self._path}: {cause_of(error)}") from None
+
+
+def sample(blocks: Iterable[Block]) -> list[Block]:
+    """The first blocks, up to `SAMPLE_IDS`."""
+    taken, ids = [], 0
+    for block in blocks:
+        ends = np.arange(len(block) + 1) * block.ids.shape[1] + block.list_offsets
+        taken.append(block.slice(0, int(ends.searchsorted(SAMPLE_IDS - ids))))
+        if (ids := ids + int(ends[-1])) >= SAMPLE_IDS:
+            break
+    return taken
