@@ -20,6 +20,7 @@ NO_NUMBER = r"|na|n/a|#n/a|<na>|-?nan|null|none|\\n"
 # The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
 _WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
+_PLAIN = re.compile(r"(?!(?:true|false)$)[\w:/-]*", re.ASCII | re.IGNORECASE)
 _NAN = pa.scalar("nan")
 _TRUTH = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
 
@@ -168,6 +169,15 @@ class Cells:
         """One of `tokens` for each cell, given one for each value."""
         narrow = self.indices.astype(np.min_scalar_type(len(tokens)))
         return pa.DictionaryArray.from_arrays(narrow, tokens, safe=False)
+
+
+def plain_token(value: object) -> str | None:
+    """The token of a Python value that no rule changes, or else None."""
+    if type(value) is int:
+        return str(value)
+    if type(value) is str and _PLAIN.fullmatch(value):
+        return value
+    return "" if value is None else None
 
 
 def _is_plain(values: pa.Array) -> bool:

@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 
 from aefs_rec.features.block import ranges
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_G, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_ALL_BITS = 2**64 - 1
+GOLDEN = np.uint64(_G)
 LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 """Masks that keep the first 0 to 8 bytes of a word."""
 
@@ -19,9 +21,9 @@ def words_at_each_byte(data: bytes) -> NDArray[np.uint64]:
 def mix(words: NDArray) -> NDArray:
     """SplitMix64's finaliser, a bijection on uint64."""
     words = words ^ (words >> 30)
-    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words *= np.uint64(_FIRST)
     words ^= words >> 27
-    words *= np.uint64(0x94D049BB133111EB)
+    words *= np.uint64(_SECOND)
     words ^= words >> 31
     return words
 
@@ -49,3 +51,20 @@ def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:
         mixed = mix(words + (place + 1).astype(np.uint64) * GOLDEN)
         sums = np.add.reduceat(mixed, np.cumsum(counts) - counts)
     return mix(sums + lengths.astype(np.uint64) * GOLDEN)
+
+
+def hash_token(token: str) -> int:
+    """`hash_tokens` in plain Python, which is faster for a request's few tokens."""
+    data = token.encode()
+    total, place = len(data) * _G, _G
+    for start in range(0, len(data) or 1, 8):
+        total += _mix_one(int.from_bytes(data[start : start + 8], "little") + place)
+        place += _G
+    return _mix_one(total)
+
+
+def _mix_one(word: int) -> int:
+    word &= _ALL_BITS
+    word = (word ^ word >> 30) * _FIRST & _ALL_BITS
+    word = (word ^ word >> 27) * _SECOND & _ALL_BITS
+    return word ^ word >> 31

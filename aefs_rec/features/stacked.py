@@ -5,6 +5,7 @@ The single-valued columns are laid end to end and cleaned as one, by the encoder
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from types import NoneType
 from typing import Any, TypeAlias
@@ -16,18 +17,23 @@ from numpy.typing import NDArray
 from aefs_rec.errors import UserError
 from aefs_rec.features.assembly import assemble
 from aefs_rec.features.block import Block
-from aefs_rec.features.cells import Cells
+from aefs_rec.features.cells import Cells, plain_token
 from aefs_rec.features.dense import log_squared_tokens
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.hashing import hash_tokens
+from aefs_rec.features.hashing import hash_token, hash_tokens
 
 Rows = Any
 """An Arrow table, a pandas or Polars DataFrame, a list of dicts, or a dict of columns."""
 Column: TypeAlias = list | pa.ChunkedArray
 Convert = Callable[[Cells], NDArray]
 
-FEW_ROWS = 24
-"""Up to here, Python handles the cells one by one sooner than NumPy handles a column."""
+# Up to these sizes, Python handles the cells one by one sooner than arrays do.
+FEW_ROWS = 2
+"""For cleaning and hashing."""
+FEW_KEYS = 24
+"""For finding a column's hashes in its vocabulary."""
+FEW_CELLS = 500
+"""For removing duplicates."""
 _NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
@@ -91,17 +97,18 @@ class StackedEncoder:
             raise UserError("Each row must be a dict from column names to values.") from None
 
     def _encode_singles(self, columns: dict[str, Column], rows: int) -> Block:
-        keys = _read(columns, self._token_columns, rows, _hashes, np.uint64)
-        numbers = _read(columns, self._number_columns, rows, self._numbers, np.float64)
-        if self._counts:
-            buckets = log_squared_tokens(numbers[: self._counts].ravel())
-            keys = np.vstack([keys, hash_tokens(buckets).reshape(-1, rows)])
-        ids: list
-        if rows <= FEW_ROWS:
-            pairs = zip(self._tables, keys.tolist(), strict=True)
-            ids = [[table.find_one(key) for key in own] for table, own in pairs]
-        else:
-            ids = [table.find(own) for table, own in zip(self._tables, keys, strict=True)]
+        numbers = self._numbers(columns, rows)
+        buckets = log_squared_tokens(numbers[: self._counts].ravel()) if self._counts else None
+        ids = self._ids_one_by_one(columns, rows, buckets) if rows <= FEW_ROWS else None
+        if ids is None:
+            keys = _read(columns, self._token_columns, rows, _hashes, np.uint64)
+            if buckets is not None:
+                keys = np.vstack([keys, hash_tokens(buckets).reshape(-1, rows)])
+            pairs = zip(self._tables, keys, strict=True)
+            if rows <= FEW_KEYS:
+                ids = [[table.find_one(key) for key in own.tolist()] for table, own in pairs]
+            else:
+                ids = [table.find(own) for table, own in pairs]
         values = []
         for transform, own in zip(self._transforms, numbers[self._counts :], strict=True):
             ids.append(transform.ids(own))
@@ -115,8 +122,27 @@ class StackedEncoder:
             np.empty((rows, 0), np.float32),
         )
 
-    def _numbers(self, cells: Cells) -> NDArray[np.float64]:
-        return cells.numbers(self._decimal)
+    def _ids_one_by_one(
+        self, columns: dict[str, Column], rows: int, buckets: pa.Array | None
+    ) -> list | None:
+        """None if a value needs cleaning."""
+        lists = [_as_list(columns[name]) for name in self._token_columns]
+        tokens = [plain_token(value) for column in lists for value in column]
+        if None in tokens:
+            return None
+        tokens += [] if buckets is None else buckets.to_pylist()
+        tables = self._tables
+        ids = [tables[at // rows].find_one(hash_token(token)) for at, token in enumerate(tokens)]  # type: ignore[arg-type]
+        return [ids[start : start + rows] for start in range(0, len(ids), rows)]
+
+    def _numbers(self, columns: dict[str, Column], rows: int) -> NDArray[np.float64]:
+        names = self._number_columns
+        if rows <= FEW_KEYS:
+            values = [value for name in names for value in _as_list(columns[name])]
+            if all(value is None or type(value) in (int, float) for value in values):
+                with suppress(OverflowError):
+                    return np.array(values, np.float64).reshape(-1, rows)
+        return _read(columns, names, rows, lambda cells: cells.numbers(self._decimal), np.float64)
 
 
 def _hashes(cells: Cells) -> NDArray[np.uint64]:
@@ -154,7 +180,7 @@ def _stack(columns: list[Column]) -> Column:
 def _convert(name: str, column: Column, convert: Convert) -> NDArray:
     result = None
     for places, array in _by_type(name, column):
-        if len(array) > FEW_ROWS**2 or array.type != pa.string():
+        if len(array) > FEW_CELLS or array.type != pa.string():
             cells = Cells.of(name, array)
         else:  # Removing duplicates would cost more than it saves.
             cells = Cells(name, array, np.arange(len(array), dtype=np.int32))
@@ -173,7 +199,7 @@ def _by_type(name: str, column: Column) -> Iterator[tuple[list[bool], pa.Array]]
         yield [], column.combine_chunks()
         return
     kinds = set(map(type, column)) - {NoneType}
-    if kinds <= {int, str} and (len(kinds) != 1 or len(column) <= FEW_ROWS**2):
+    if kinds <= {int, str} and (len(kinds) != 1 or len(column) <= FEW_CELLS):
         yield [], _as_text(column)
     elif len(kinds) == 1:
         yield [], _as_arrow(name, column)
@@ -181,6 +207,10 @@ def _by_type(name: str, column: Column) -> Iterator[tuple[list[bool], pa.Array]]
         for kind in kinds:
             own = [value if type(value) is kind else None for value in column]
             yield [value is not None for value in own], _as_arrow(name, own)
+
+
+def _as_list(column: Column) -> list:
+    return column if isinstance(column, list) else column.to_pylist()
 
 
 def _as_text(values: list) -> pa.Array:

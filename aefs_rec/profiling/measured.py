@@ -78,15 +78,15 @@ def _concentration(model: SavedModel) -> Concentration | None:
     except UserError as error:
         logger.warning("Without the run's data, the lookups cannot be counted. %s", error)
         return None
-    scorer, ids, uses = model.scorer(blocks, ["aux"]), [], []
+    scorer, first_rows, ids = model.scorer(blocks, ["aux"]), np.array(model.schema.first_rows), []
     for block in blocks:
-        selected = scorer.select(block)
-        lookup = selected.lookup
-        in_slots = lookup.slots.row_offsets.diff()[: sum(lookup.slot_rows[: lookup.single_fields])]
-        uses += [in_slots] if lookup.lists is None else [in_slots, lookup.lists.row_offsets.diff()]
-        ids.append(selected.ids)
-    rows = np.unique(np.concatenate(ids), return_inverse=True)[1]
-    counts = np.bincount(rows, np.concatenate(uses))
+        mask, singles = scorer.select(block).choice.mask, block.ids.shape[1]
+        chosen = np.ones((len(block), len(first_rows)), bool) if mask is None else mask.numpy()
+        lengths = block.list_lengths.ravel()
+        in_lists = block.list_ids + np.tile(first_rows[singles:], len(block)).repeat(lengths)
+        ids.append((block.ids + first_rows[:singles])[chosen[:, :singles]])
+        ids.append(in_lists[chosen[:, singles:].ravel().repeat(lengths)])
+    counts = np.unique(np.concatenate(ids), return_counts=True)[1]
     if not len(counts):
         return None
     return concentration_of(counts, model.schema.total_rows, sum(map(len, blocks)))

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aefs_rec.embedding.batch import Batch, Batcher
-from aefs_rec.embedding.lookup import Lookup
+from aefs_rec.embedding.vectors import FEW_SAMPLES, Vectors
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.measure.quality import Quality, measure_quality
 from aefs_rec.measure.selection import Selection, measure_selection
 from aefs_rec.selection.method import Choice, Method
 from aefs_rec.serving.method import field_weights
+from aefs_rec.serving.slots import DistinctSlots, PlainSlots
 
 RowSource = Callable[[NDArray[np.int64]], Tensor]
 """From ids, counted over all fields' tables end to end, to their float32 rows."""
@@ -29,10 +30,10 @@ class Selected:
     """Rows whose fields have been chosen, and which now need their main rows."""
 
     ids: NDArray[np.int64]
-    """The main rows that they need, each once for each field that holds it."""
+    """The main rows that they need. An id may occur more than once."""
+    embed: Callable[[Tensor], Vectors]
     batch: Batch
     choice: Choice
-    lookup: Lookup
     aux: Tensor | None
 
 
@@ -46,23 +47,25 @@ class Scores:
 class Scorer:
     def __init__(self, schema: Schema, method: Method, tables: Mapping[str, RowSource]) -> None:
         self.schema, self.method, self.tables = schema, method, tables
-        self._batcher = Batcher(schema)
+        self._batcher, self._first_rows = Batcher(schema), np.array(schema.first_rows)
 
     @torch.inference_mode()
     def select(self, block: Block) -> Selected:
-        batch, ids = self._batcher(block)
-        lookup, aux = batch.lookup, None
+        slots: PlainSlots | DistinctSlots
+        if len(block) <= FEW_SAMPLES and not block.list_lengths.shape[1]:
+            slots = PlainSlots(block, self._batcher, self._first_rows)
+        else:
+            slots = DistinctSlots(block, self._batcher)
+        aux = None
         if "aux" in self.method.table_widths:
-            aux = lookup.embed(self.tables["aux"](ids)).dense()
-        choice = self.method.choose(batch, aux)
-        if choice.mask is not None:
-            lookup, needed = lookup.keep(choice.mask)
-            ids = ids[needed.numpy()]
-        return Selected(ids, batch, choice, lookup, aux)
+            ids, embed = slots.need(None)
+            aux = embed(self.tables["aux"](ids)).dense()
+        choice = self.method.choose(slots.batch, aux)
+        return Selected(*slots.need(choice.mask), slots.batch, choice, aux)
 
     @torch.inference_mode()
     def logits(self, selected: Selected, main_rows: Tensor) -> NDArray[np.float32]:
-        main = selected.lookup.embed(main_rows)
+        main = selected.embed(main_rows)
         return self.method(selected.batch, selected.choice, main, selected.aux)[0].numpy()
 
     def weights(self, selected: Selected) -> NDArray[np.float32]:

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.assembly import FEATURES, concatenate
+from aefs_rec.features.cells import Cells, plain_token
 from aefs_rec.features.fitting import fit_encoder, summarise
+from aefs_rec.features.hashing import hash_token, hash_tokens
 from aefs_rec.features.recipe import Recipe
 from aefs_rec.features.stacked import StackedEncoder
 
@@ -87,6 +89,14 @@ def test_tables_encode_alike_whatever_their_types_and_chunks(rows):
         table = pa.table({"a": one, "b": one[::-1], "count": one, "amount": text, "tags": text})
         table = pa.concat_tables([table[:0], table[rows // 2 :], table[: rows // 2]])
         assert_same(STACKED(table), ENCODER.encode(table))
+
+
+@settings(max_examples=200, deadline=None)
+@given(st.text('aUtrue_:/-+.01e9 "é\n', max_size=20) | st.sampled_from(TOKENS) | st.integers())
+def test_a_plain_token_and_its_hash_are_those_of_the_array_route(value):
+    if (token := plain_token(value)) is not None:
+        tokens = Cells.of("", pa.array([value if value is None else str(value)])).tokens()
+        assert (token, hash_token(token)) == (tokens[0].as_py(), hash_tokens(tokens)[0])
 
 
 def test_mistakes_name_the_column_and_the_row():

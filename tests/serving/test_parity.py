@@ -17,6 +17,9 @@ VARIANTS = {name: {"method": name} for name in METHODS} | {
     "published": {"controller": "adafs", "batch_norm": True, "fill": False, "dropout": 0.1},
     "published-mvfs": {"controller": "mvfs", "aux_dim": 6, "dim": 6},
     "budget": {"budget": 0.5},
+    # A few rows without lists take a route of their own.
+    "no-lists": {},
+    "no-lists-random": {"method": "random", "budget": 0.5},
 }
 MODELS = {
     name: model | {"backbone": backbone}
@@ -31,7 +34,10 @@ def train_all(world, files):
     scores = {}
     for name, model in MODELS.items():
         run = files / f"run-{name}"
-        scores[name] = shop.train(world, shop.config(files, model), run)
+        config = shop.config(files, model)
+        if name.startswith("no-lists"):
+            config = config.updated({"data": {"ignore": ["history", "tags"]}})
+        scores[name] = shop.train(world, config, run)
         options = ExportOptions(no_catalogue=True, onnx=name in IN_ONNX)
         export(run, files / f"bundle-{name}", options)
     return scores
@@ -48,6 +54,7 @@ def test_a_bundle_scores_as_the_trained_model_does(files, trained, name):
     assert trained[name].std() > 1e-4
     assert predictor.predict(table) == pytest.approx(trained[name], abs=1e-6)
     alone = [predictor.predict([row])[0] for row in table[:5].to_pylist()]
+    assert predictor.predict(table[:40]) == pytest.approx(trained[name][:40], abs=1e-6)
     assert alone == pytest.approx(trained[name][:5], abs=1e-6)
 
 
