@@ -31,16 +31,20 @@ FORMATS: dict[str, Callable[[Any], str]] = {
 def print_profile(profile: Profile) -> None:
     console = Console(width=120, highlight=False)
     fields = sorted(profile.fields.items(), key=lambda item: -item[1].rows)
-    console.print(_table("field", dict(fields)))
-    console.print(_table("table", profile.tables))
-    console.print(_table("rank", dict(enumerate(profile.ranks))))
+    ranks = dict(enumerate(profile.ranks))
+    for table in (
+        _table("field", dict(fields)),
+        _table("table", profile.tables),
+        _table("rank", ranks),
+    ):
+        console.print(table, "")
     print(titled(_findings(profile)))
 
 
 def _table(title: str, entries: Mapping[Any, object]) -> Table:
     first = next(iter(entries.values()))
     columns = [name for name in FORMATS if getattr(first, name, None) is not None]
-    table = Table(title, box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(title, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for name in columns:
         table.add_column(name.replace("_", " "), justify="right")
     for key, entry in list(entries.items())[:MOST_LINES]:

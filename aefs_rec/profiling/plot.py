@@ -52,6 +52,10 @@ def _stack(axes: Axes, parts: dict[str, list], horizontal: bool) -> None:
     (axes.xaxis if horizontal else axes.yaxis).set_major_formatter(EngFormatter("B"))
 
 
+def _legend(axes: Axes) -> None:
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False)
+
+
 def _fields(axes: Axes, profile: Profile) -> None:
     names = sorted(profile.fields, key=lambda name: -profile.fields[name].rows)[:FIELDS_SHOWN]
     fields = [profile.fields[name] for name in names]
@@ -65,7 +69,7 @@ def _fields(axes: Axes, profile: Profile) -> None:
     axes.set_yticks(range(len(names)), [name[:24] for name in names])
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
+    _legend(axes)
     cut = len(names) < len(profile.fields)
     axes.set_title(f"The {len(names)} largest fields" if cut else "Each field")
 
@@ -80,7 +84,7 @@ def _ranks(axes: Axes, profile: Profile) -> None:
     if profile.limit and profile.limit < 4 * ranks[0].peak:  # or the bars would be slivers
         axes.axhline(profile.limit, color="black", linestyle="--", label="memory")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=3, frameon=False)
+    _legend(axes)
     axes.set(xlabel="rank", title="Each rank")
 
 

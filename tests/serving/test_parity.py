@@ -25,7 +25,7 @@ MODELS = {
     name: model | {"backbone": backbone}
     for (name, model), backbone in zip(VARIANTS.items(), cycle(BACKBONES))
 }
-IN_ONNX = ["aefs", "random", "budget"]
+IN_ONNX = ["aefs", "no-lists-random"]
 
 
 def train_all(world, files):
