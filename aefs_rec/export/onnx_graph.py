@@ -64,7 +64,9 @@ class _Graph(nn.Module):
         super().__init__()
         self.method = copy.deepcopy(scorer.method)
         if isinstance(quota := getattr(self.method, "quota", None), TopK):
-            self.method.quota = _GraphTopK(quota)
+            # A subclass keeps its own rule, and reaches the graph's top k through super().
+            own = () if type(quota) is TopK else (type(quota),)
+            quota.__class__ = type("Quota", (*own, _GraphTopK), {})
         ids = np.arange(scorer.schema.total_rows)
         for name, table in scorer.tables.items():  # The id -1 finds the last row, of zeros.
             self.register_buffer(name, F.pad(table(ids), (0, 0, 0, 1)))
@@ -107,12 +109,8 @@ class _GraphBatch:
         return 1
 
 
-class _GraphTopK(nn.Module):
-    """ONNX's TopK also gives ties to the earlier field."""
-
-    def __init__(self, quota: TopK) -> None:
-        super().__init__()
-        self.k, self.pins = quota.k, quota.pins
+class _GraphTopK(TopK):
+    """Without NumPy. ONNX's TopK also gives ties to the earlier field."""
 
     def forward(self, worth: Tensor, batch: object) -> Tensor:
         best = (worth + self.pins).topk(self.k, dim=1).indices
