@@ -62,7 +62,13 @@ class _Output:
         self.class_weights += np.bincount(block.labels > 0, block.weights, minlength=2)
 
 
-def build(config: DataConfig, sources: dict[str, Source], folder: Path, scratch: Path) -> None:
+def build(
+    config: DataConfig,
+    sources: dict[str, Source],
+    folder: Path,
+    scratch: Path,
+    earlier: Encoder | None,
+) -> None:
     """Write a prepared data set into `folder`. `sources` has "train" and any given splits."""
     _log.info("Reading %s", config.path)
     recipe, assumptions = make_recipe(config, sources["train"])
@@ -82,7 +88,7 @@ def build(config: DataConfig, sources: dict[str, Source], folder: Path, scratch:
         return summarise(recipe, batch, splits == 0, places < _NUMBER_SAMPLE)
 
     _log.info("Fitting vocabularies and transforms")
-    encoder = fit_encoder(recipe, map_in_order(summarise_spill, training))
+    encoder = fit_encoder(recipe, map_in_order(summarise_spill, training), earlier)
     encoder.save(folder)
 
     _log.info("Encoding and shuffling %s rows", f"{rows:,}")

@@ -53,7 +53,10 @@ def summarise(
     return summary
 
 
-def fit_encoder(recipe: Recipe, summaries: Iterable[Summary]) -> Encoder:
+def fit_encoder(
+    recipe: Recipe, summaries: Iterable[Summary], earlier: Encoder | None = None
+) -> Encoder:
+    """A field that `earlier` has too keeps its tokens, its transform and its slots."""
     counters: dict[str, TokenCounter] = defaultdict(TokenCounter)
     samples: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
     longest: dict[str, int] = defaultdict(int)
@@ -69,10 +72,16 @@ def fit_encoder(recipe: Recipe, summaries: Iterable[Summary]) -> Encoder:
     for config in recipe.fields:
         name, table = config.name, config.table_name
         if table in counters:
-            vocabularies[table] = counters.pop(table).vocabulary(config.min_count or 1)
+            kept = earlier.vocabularies.get(table) if earlier else None
+            vocabularies[table] = counters.pop(table).vocabulary(config.min_count or 1, kept)
         if name in samples:
             transforms[name] = FittedTransform.fit(config, np.concatenate(samples[name]))
         if config.combiner == "normal":
             grouped = len(config.columns) > 1
             slots[name] = longest[name] if grouped else config.max_length or longest[name]
+        if earlier and config in earlier.recipe.fields:
+            if name in transforms:
+                transforms[name] = earlier.transforms[name]
+            if name in slots:
+                slots[name] = earlier.slots[name]
     return Encoder(recipe, vocabularies, transforms, slots)

@@ -108,6 +108,8 @@ class TokenCounter:
         if self._unmerged > max(len(self._parts[0].keys), 2**16):
             self._parts, self._unmerged = [Counts.merge(self._parts)], 0
 
-    def vocabulary(self, min_count: int) -> Vocabulary:
-        total = Counts.merge(self._parts)
+    def vocabulary(self, min_count: int, kept: Vocabulary | None = None) -> Vocabulary:
+        """The tokens that are frequent enough, and all those of `kept`."""
+        old = [Counts.of(kept.tokens, np.full(len(kept.tokens), min_count))] if kept else []
+        total = Counts.merge(self._parts + old)
         return Vocabulary(total.tokens.filter(total.counts >= min_count))

@@ -15,6 +15,7 @@ from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.errors import UserError
+from aefs_rec.features.encoder import Encoder
 from aefs_rec.measure.quality import auc
 from aefs_rec.parallel.allocator import keep_freed_memory
 from aefs_rec.parallel.world import World, join_world
@@ -31,18 +32,18 @@ def train(config: Config, out: Path | str | None = None) -> dict[str, Any]:
     """Train, or resume the run in `out`. Returns what it writes to `metrics.json`."""
     keep_freed_memory()
     with join_world(config.train.device, config.train.timeout) as world:
-        data = world.patiently(lambda: load_data(config.data))
+        data = world.patiently(lambda: load_data(config.data, _earlier_encoder(config, out)))
         return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
 
 
-def load_data(config: DataConfig) -> Prepared:
+def load_data(config: DataConfig, earlier: Encoder | None = None) -> Prepared:
     """The user's data or, without a path, the built-in synthetic log."""
     if config.path is None:
         if config.format or config.label or config.valid_path or config.test_path:
             raise UserError("The data settings describe a file, but --data.path names none.")
         logger.info("No --data.path: using the built-in SYNTHETIC click log.")
         config = SyntheticLog().write(cache_folder(config), config)
-    return prepare(config)
+    return prepare(config, earlier)
 
 
 def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:
@@ -71,6 +72,16 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
             metrics["data"]["best_possible_auc"] = world.on_first(_best_synthetic_auc)
         world.on_first(lambda: folder.write_metrics(metrics))
     return metrics
+
+
+def _earlier_encoder(config: Config, out: Path | str | None) -> Encoder | None:
+    """What a warm start extends. Once that run is gone, this run's own gives the same result."""
+    if not config.train.warm_start:
+        return None
+    folders = [RunFolder(Path(path)) for path in (config.train.warm_start, out) if path]
+    folder = next((one for one in folders if one.is_run()), folders[0])
+    folder.identity()
+    return folder.encoder()
 
 
 def _check_ranks_agree(world: World, config: Config, data: Prepared) -> None:

@@ -42,7 +42,7 @@ def test_old_ids_keep_their_rows_and_new_ones_are_added(monday, later_log, tmp_p
     for name in (name for name in before if name.startswith("tables.")):
         old, new = rows_by_value(monday, before[name]), rows_by_value(run, after[name])
         assert new.keys() - old.keys() == {("user", str(user)) for user in range(60, 70)}
-        assert len(old.keys() & new.keys()) > 80
+        assert old.keys() < new.keys()
         for key, row in new.items():
             assert torch.equal(row, old[key]) if key in old else row.abs().max() <= 0.01
     for name in (name for name in before if name.startswith("dense.backbone")):
