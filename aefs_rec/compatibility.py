@@ -31,7 +31,8 @@ def diagnose(versions: dict[str, str], driver: bool) -> str | None:
     wanted = FBGEMM_FOR_TORCH[supported]
     cuda = driver and not (torch.endswith("+cpu") and _minor(torch) == supported)
     if _minor(torch) != supported or _minor(fbgemm) != wanted:
-        problem = f"torch {torch or '(missing)'} and FBGEMM {fbgemm or '(missing)'} are not a supported pair"
+        pair = f"torch {torch or '(missing)'} and FBGEMM {fbgemm or '(missing)'}"
+        problem = f"{pair} are not a supported pair"
     elif gpu_build and cpu_build:
         problem = "FBGEMM's CUDA and CPU builds are both installed, and overwrite each other"
     elif gpu_build and not cuda:

@@ -12,6 +12,8 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from aefs_rec.data.stream import encode_files
+from aefs_rec.measure.quality import sigmoid
 from aefs_rec.training import shard_files
 from aefs_rec.training.inference import TrainedRun
 from aefs_rec.training.progress import Progress
@@ -69,7 +71,8 @@ def train(size, log, out, *more, sabotage=None, expect=0):
 
 def scores(world, run, file):
     trained = TrainedRun(RunFolder(run), world)
-    result = np.concatenate(list(trained.predict(str(file))))
+    blocks = encode_files(str(file), trained.encoder, labelled=False)
+    result = sigmoid(np.concatenate([scores.logits for scores in trained.score(blocks)]))
     trained.close()
     return result
 

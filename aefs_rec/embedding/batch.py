@@ -12,6 +12,8 @@ from aefs_rec.embedding.lookup import Lookup
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 
+Keys = NDArray[np.int64]
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -39,29 +41,24 @@ class Batcher:
         self._key_to_row = np.array(schema.first_rows) - self._first_keys[:-1]
         self._multipliers = np.cumprod(np.full(self._singles, 0x5851F42D4C957F2D))
 
-    def __call__(self, block: Block) -> tuple[Batch, NDArray[np.int64]]:
+    def __call__(self, block: Block) -> tuple[Batch, Keys]:
         """The batch, and its distinct ids as rows of all tables laid end to end."""
         samples, list_fields = block.list_lengths.shape
         singles, first_keys = self._singles, self._first_keys
         keys = block.ids + first_keys[:singles]
         digests = keys @ self._multipliers
-        lists, list_keys = None, np.empty(0, dtype=np.int64)
         if list_fields:
             sums = first_keys[singles] + np.arange(list_fields * samples)
             keys = np.hstack([keys, sums.reshape(list_fields, samples).T])
-            lists, list_keys = self._distinct_in_lists(block)
             ends = np.append(0, block.list_lengths.sum(1).cumsum())
             digests += np.diff(np.append(0, block.list_ids.cumsum(dtype=np.int64))[ends])
-        slots, slot_keys = Incidence.of(keys.ravel())
-        distinct = np.append(slot_keys[: len(slot_keys) - list_fields * samples], list_keys)
-        field_rows = np.diff(distinct.searchsorted(first_keys))
-        lookup = Lookup(
-            slots,
-            field_rows[:singles].tolist() + [samples] * list_fields,
-            lists,
-            field_rows[singles:].tolist(),
-            self._slot_weights(block),
-        )
+        slots, distinct = Incidence.of(keys.ravel())
+        pooling = None
+        if list_fields:
+            pooling, distinct = self._pooling(block, distinct[: -list_fields * samples or None])
+        field_rows = np.diff(distinct.searchsorted(first_keys)).tolist()
+        slot_rows = field_rows[:singles] + [samples] * list_fields
+        lookup = Lookup(slots, slot_rows, pooling, field_rows, self._slot_weights(block))
         batch = Batch(
             lookup,
             torch.tensor(block.list_lengths),
@@ -71,7 +68,8 @@ class Batcher:
         )
         return batch, distinct + np.repeat(self._key_to_row, field_rows)
 
-    def _distinct_in_lists(self, block: Block) -> tuple[Incidence, NDArray[np.int64]]:
+    def _pooling(self, block: Block, single_keys: Keys) -> tuple[Incidence, Keys]:
+        """A sum for each distinct single id, and then for each list, field by field."""
         by_sample = block.list_lengths
         starts = by_sample.cumsum().reshape(by_sample.shape) - by_sample
         lengths = by_sample.T.ravel()
@@ -79,7 +77,8 @@ class Batcher:
         source += np.arange(len(source))
         keys = np.repeat(self._first_keys[self._singles : -1], by_sample.sum(0))
         keys += block.list_ids.take(source)
-        return Incidence.of(keys, lengths)
+        ones = np.ones(len(single_keys), dtype=np.int32)
+        return Incidence.of(np.append(single_keys, keys), np.append(ones, lengths))
 
     def _slot_weights(self, block: Block) -> Tensor | None:
         if not block.values.shape[1] and not block.list_scales.shape[1]:

@@ -37,6 +37,8 @@ class Incidence:
     PyTorch's own would sort the entries at every step.
     """
 
+    full: bool
+    """Whether every slot holds exactly one entry, which allows short cuts."""
     row: Tensor
     """Each entry's row, in slot order."""
     slot: Tensor
@@ -75,21 +77,22 @@ class Incidence:
             slot_by_row, slot_offsets = slot.take(order), np.append(0, lengths.cumsum())
         arrays = (row, slot, slot_offsets, slot_by_row, row_offsets)
         tensors = (torch.from_numpy(array.astype(np.int32, copy=False)) for array in arrays)
-        return cls(*tensors), packed.take(row_offsets[:-1])
+        return cls(lengths is None, *tensors), packed.take(row_offsets[:-1])
 
     def keep(self, slots: Tensor) -> tuple["Incidence", Tensor]:
         """Empty the slots outside a mask, and drop the rows that no slot holds any more.
 
         Also returns the mask of the rows that stay.
         """
-        kept = positions(slots.index_select(0, self.slot))
+        kept = positions(slots if self.full else slots.index_select(0, self.slot))
         stays_by_row = slots.index_select(0, self.slot_by_row)
         row_lengths = offsets_of(stays_by_row).index_select(0, self.row_offsets).diff()
         used = row_lengths > 0
         return Incidence(
+            full=False,
             row=offsets_of(used).index_select(0, self.row.index_select(0, kept)),
             slot=self.slot.index_select(0, kept),
-            slot_offsets=offsets_of(self.slot_offsets.diff() * slots),
+            slot_offsets=offsets_of(slots if self.full else self.slot_offsets.diff() * slots),
             slot_by_row=self.slot_by_row.index_select(0, positions(stays_by_row)),
             row_offsets=offsets_of(row_lengths.index_select(0, positions(used))),
         ), used
@@ -106,18 +109,26 @@ class Incidence:
 
     def sum(self, rows: Tensor, weights: Tensor | None = None, group: int = 1) -> Tensor:
         """The sum of `rows` over each `group` consecutive slots, with a weight for each slot."""
-        sums = _bag_sums(
-            rows.detach(),
-            self.row,
-            self.slot_offsets[::group].contiguous(),
-            None if weights is None else weights.index_select(0, self.slot),
-        )
+        if self.full and group == 1 and weights is None:
+            sums = rows.detach().index_select(0, self.row)
+        else:
+            sums = _bag_sums(
+                rows.detach(),
+                self.row,
+                self.slot_offsets[::group].contiguous(),
+                None if weights is None else weights.index_select(0, self.slot),
+            )
         return _RowGradient.apply(sums, rows, self, weights, group) if rows.requires_grad else sums
 
     def row_maximum(self, values: Tensor) -> Tensor:
         """For each row, the greatest of its slots' values."""
         by_row = values.index_select(0, self.slot_by_row)
         return torch.segment_reduce(by_row, "max", offsets=self.row_offsets, unsafe=True)
+
+
+def _quotient(values: Tensor, divisor: int) -> Tensor:
+    # NumPy's integer division is vectorised, and ten times as fast.
+    return torch.from_numpy(values.numpy() // divisor) if values.is_cpu else values // divisor
 
 
 def _bag_sums(source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
@@ -147,7 +158,7 @@ class _RowGradient(torch.autograd.Function):
         gradient = gradient.contiguous()
         of_rows = _bag_sums(
             gradient,
-            slots if ctx.group == 1 else slots.div(ctx.group, rounding_mode="trunc"),
+            slots if ctx.group == 1 else _quotient(slots, ctx.group),
             ctx.by.row_offsets,
             None if ctx.weights is None else ctx.weights.index_select(0, slots),
         )

@@ -7,21 +7,18 @@ from aefs_rec.backbones.layers import xavier_linear
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.batch import Batch
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.at_random import AtRandom
 from aefs_rec.selection.method import Choice
 from aefs_rec.selection.static import Static
 
-HIDDEN = 32
+HIDDEN = 64
 EXPLORATION = 0.1
 GAIN_CLIP = 20.0
 # The controller shares the backbone's learning rate but must learn sooner, from small rows.
-INPUT_SCALE, OUTPUT_SCALE = 10.0, 3.0
+INPUT_SCALE, OUTPUT_SCALE = 10.0, 10.0
 
 
 class Adaptive(Static):
     """Learns each sample's departure from the static ranking, as a logarithm of a ratio."""
-
-    probing = AtRandom.probing  # the fields are measured throughout, not only in the warm-up
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
@@ -31,10 +28,16 @@ class Adaptive(Static):
             nn.Flatten(), xavier_linear(len(schema) * config.aux_dim, HIDDEN), nn.ReLU(), output
         )
 
+    @property
+    def measuring(self) -> bool:
+        return self.probing
+
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         assert aux is not None
-        with torch.set_grad_enabled(self.probing):
-            departures = self.controller(aux.detach() * INPUT_SCALE) * OUTPUT_SCALE
+        # Where the backbone trains the auxiliary rows, the controller only reads them.
+        aux = aux.detach() if self.config.fill else aux
+        with torch.set_grad_enabled(self.measuring):
+            departures = self.controller(aux * INPUT_SCALE) * OUTPUT_SCALE
         worth = self.mean_gain.log() + departures.detach()
         return Choice(self.draw(worth, batch, EXPLORATION), departures)
 

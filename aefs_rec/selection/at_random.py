@@ -7,18 +7,19 @@ from aefs_rec.embedding.batch import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
 from aefs_rec.selection.method import Choice, Method
-from aefs_rec.selection.noise import uniform_noise
+from aefs_rec.selection.noise import GumbelNoise
 from aefs_rec.selection.quota import make_quota
 
 # Methods learn about the fields at every step at first, and then at one step in this many.
 PROBE_INTERVAL = 16
 EAGER_STEPS = 1000
+DIRECT_WEIGHT = 0.3
 
 
 class AtRandom(Method):
     def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
         super().__init__(schema, config, aux=aux or config.fill, fill=config.fill)
-        self.fields = len(schema)
+        self.noise = GumbelNoise(len(schema))
         self.quota = make_quota(schema, config)
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
@@ -30,8 +31,11 @@ class AtRandom(Method):
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        filling = [DenseVectors(aux)] if self.config.fill and aux is not None else []
-        return self.predict([main, *filling]), None
+        if aux is None or not self.config.fill:
+            return self.predict([main]), None
+        # A field with only its narrow row learns slowly through the backbone alone.
+        direct = DIRECT_WEIGHT * aux[:, :, 0].sum(1)
+        return self.predict([main, DenseVectors(aux)]) + direct, None
 
     @property
     def probing(self) -> bool:
@@ -47,5 +51,4 @@ class AtRandom(Method):
     def gumbel(self, batch: Batch) -> Tensor:
         """[samples, fields] of noise: new at each training step, and fixed in scoring."""
         step = self.clock.step + 1 if self.training else 0
-        uniform = uniform_noise(batch.digests, self.fields, self.clock.seed << 32 | step)
-        return uniform.log_().neg_().log_().neg_()
+        return self.noise(batch.digests, self.clock.seed << 32 | step)

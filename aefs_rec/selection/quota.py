@@ -14,35 +14,28 @@ from aefs_rec.features.schema import Schema
 from aefs_rec.ranks import sum_over_ranks
 
 
-class Quota(nn.Module):
-    """Turns the logarithm of each slot's worth, [samples, fields], into a mask."""
+class TopK(nn.Module):
+    """From the logarithm of each slot's worth, [samples, fields], to a mask of the k worthiest.
+
+    Of equals, the earlier field wins.
+    """
 
     pins: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__()
+        self.k = max(1, math.floor(len(schema) * config.keep + 1e-9))
         if unknown := [name for name in config.pinned if name not in schema.names]:
             raise UserError(
                 f"model.pinned names {unknown[0]!r}, but the fields are: {', '.join(schema.names)}."
             )
-        pins = [math.inf if name in config.pinned else 0.0 for name in schema.names]
-        self.register_buffer("pins", torch.tensor(pins), persistent=False)
-
-    def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
-        """Move whatever scoring relies on towards this training batch. All ranks call it."""
-
-
-class TopK(Quota):
-    """The k worthiest fields of each sample. Of equals, the earlier field wins."""
-
-    def __init__(self, schema: Schema, config: ModelConfig) -> None:
-        super().__init__(schema, config)
-        self.k = max(1, math.floor(len(schema) * config.keep + 1e-9))
         if len(set(config.pinned)) > self.k:
             raise UserError(
                 f"{len(set(config.pinned))} fields are pinned, but model.keep {config.keep} "
                 f"selects only {self.k} of {len(schema)}. Raise model.keep."
             )
+        pins = [math.inf if name in config.pinned else 0.0 for name in schema.names]
+        self.register_buffer("pins", torch.tensor(pins), persistent=False)
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
         worth = worth + self.pins
@@ -54,9 +47,12 @@ class TopK(Quota):
         best = worth.argsort(dim=1, descending=True, stable=True)[:, : self.k]
         return torch.zeros_like(worth, dtype=torch.bool).scatter_(1, best, True)
 
+    def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
+        """Move whatever scoring relies on towards this training batch. All ranks call it."""
 
-class Budget(Quota):
-    """The slots whose worth per distinct row is above a price.
+
+class Budget(TopK):
+    """Of the k worthiest slots, those whose worth per distinct row is above a price.
 
     In training, the price is the lowest that keeps the rank's batch within the budget. Scoring
     uses its running mean, so that a row's fields do not depend on the rows around it.
@@ -74,8 +70,7 @@ class Budget(Quota):
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
         priority = self._priority(worth, batch)
-        price = self._price(priority, batch) if self.training else self.price
-        return (priority > price) | self.pins.isinf()
+        return priority > (self._price(priority, batch) if self.training else self.price)
 
     def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
         rows = torch.tensor(batch.lookup.field_rows, device=worth.device)
@@ -86,20 +81,25 @@ class Budget(Quota):
         self.price.lerp_(total / samples, rate)
 
     def _ids(self, batch: Batch) -> Tensor:
-        return F.pad(batch.list_lengths, (batch.lookup.single_fields, 0), value=1)
+        single_fields = len(self.pins) - batch.list_lengths.shape[1]
+        return F.pad(batch.list_lengths, (single_fields, 0), value=1)
 
     def _priority(self, worth: Tensor, batch: Batch) -> Tensor:
-        return worth - (self._ids(batch).clamp(min=1) * self.rows_per_id).log() + self.pins
+        cost = self._ids(batch).clamp(min=1) * self.rows_per_id
+        return (worth - cost.log() + self.pins).where(super().forward(worth, batch), -math.inf)
 
     def _price(self, priority: Tensor, batch: Batch) -> Tensor:
         # A row is fetched if any slot that holds it is selected, so its best slot decides.
         best = batch.lookup.id_maximum(priority)
         refused = len(best) - math.floor(self.share * len(best))
-        limit = torch.finfo(torch.float16).max  # finite, so that prices can be averaged
-        if not refused:
-            return priority.new_tensor(-limit)
-        return best.kthvalue(refused).values.clamp(max=limit)
+        finite = priority[priority.isfinite()]
+        if not len(finite):
+            return priority.new_zeros(())
+        # Midway between what is refused and what is not, so that a mean of prices flips no tie.
+        below = best.kthvalue(refused).values if refused else priority.new_tensor(-math.inf)
+        below = below.clamp(finite.min() - 1, finite.max())
+        return (below + finite.where(finite > below, below + 2).min()) / 2
 
 
-def make_quota(schema: Schema, config: ModelConfig) -> Quota:
-    return TopK(schema, config) if config.budget is None else Budget(schema, config)
+def make_quota(schema: Schema, config: ModelConfig) -> TopK:
+    return (TopK if config.budget is None else Budget)(schema, config)

@@ -20,7 +20,7 @@ WARMUP_TEMPERATURE = 1.0
 
 
 class Static(AtRandom):
-    """Selects at random during a warm-up, measures each field's gain, and then keeps the best.
+    """Draws fields in proportion to their gain during a warm-up, and then keeps the best.
 
     A slot's gain is the squared derivative of the loss by a gate on its main row. Its mean is the
     Fisher information of that gate: twice what the log loss would rise by without the row, to
@@ -44,7 +44,7 @@ class Static(AtRandom):
         return self.training and self.clock.step < self.warmup_steps
 
     @property
-    def probing(self) -> bool:
+    def measuring(self) -> bool:
         return self.warming_up
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
@@ -62,7 +62,7 @@ class Static(AtRandom):
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        if self.probing:
+        if self.measuring:
             assert choice.mask is not None
             anchor = (
                 choice.scores if choice.scores is not None else torch.zeros((), requires_grad=True)

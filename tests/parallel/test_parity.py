@@ -46,13 +46,15 @@ def train_in_plain_pytorch(start, settings):
     for block, mask in zip(BLOCKS, masks(), strict=True):
         main = full_lookup(MIXED, block, state["main"]) * mask[:, :, None]
         hidden = state["backbone.first.bias"]
-        for part, vectors in enumerate([main, full_lookup(MIXED, block, state["aux"])]):
+        aux = full_lookup(MIXED, block, state["aux"])
+        for part, vectors in enumerate([main, aux]):
             weight = state[f"backbone.first.weights.{part}"]
             hidden = hidden + torch.einsum("bfd,fdh->bh", vectors, weight)
         for layer in ("backbone.tower.1", "backbone.tower.3"):
             hidden = F.linear(hidden.relu(), state[f"{layer}.weight"], state[f"{layer}.bias"])
         labels = torch.from_numpy(block.labels)
-        loss = F.binary_cross_entropy_with_logits(hidden[:, 0], labels, reduction="sum")
+        output = hidden[:, 0] + 0.3 * aux[:, :, 0].sum(1)
+        loss = F.binary_cross_entropy_with_logits(output, labels, reduction="sum")
         for value in state.values():
             value.grad = None
         loss.backward()

@@ -1,0 +1,127 @@
+"""Trains each method with default settings, and prints the accuracy tables of docs/accuracy.md.
+
+    python -m benchmarks.accuracy --source DIR [--table ablations]
+
+DIR holds criteo/train.txt.gz and movielens-1m/joined.parquet.
+"""
+
+import json
+import os
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean, stdev
+from typing import Literal
+from unittest.mock import patch
+
+import numpy as np
+import tyro
+from tabulate import tabulate
+
+from aefs_rec.config.run import load_config
+from aefs_rec.data.prepare import prepare
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
+from aefs_rec.parallel.allocator import keep_freed_memory
+from aefs_rec.parallel.world import World, join_world
+from aefs_rec.training.inference import TrainedRun
+from aefs_rec.training.job import train_on
+from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.run_folder import RunFolder
+from benchmarks.datasets import NAMES, SYNTHETIC, data_config
+
+# A variant is [model] settings, or else one of the constants that have no setting.
+CONTROLS = {"none": {"method": "none"}, "aefs": {}, "static": {"method": "static"}}
+CONTROLS["random"] = {"method": "random"}
+METHODS = {
+    "criteo": CONTROLS | {"aefs, keep 0.2": {"keep": 0.2}},
+    "movielens": CONTROLS,
+    "synthetic": CONTROLS,
+    "synthetic-lists": {"none": {"method": "none"}, "aefs, budget 0.5": {"budget": 0.5}},
+}
+ABLATIONS = {
+    "aefs": {},
+    "no fill": {"fill": False},
+    "no direct term": {"aefs_rec.selection.at_random.DIRECT_WEIGHT": 0.0},
+    "no warm-up": {"warmup_steps": 0},
+    "no exploration": {"aefs_rec.selection.adaptive.EXPLORATION": 0.0},
+    "no departures": {"aefs_rec.selection.adaptive.OUTPUT_SCALE": 0.0},
+    "published controller": {"controller": "adafs"},
+}
+
+
+@dataclass
+class Flags:
+    source: Path | None = None
+    """Without it, AEFS_DATA."""
+    table: Literal["methods", "ablations"] = "methods"
+    """Methods are measured on test rows, and ablations on validation rows."""
+    data: tuple[str, ...] = NAMES
+    seeds: tuple[int, ...] = (0, 1, 2)
+    out: Path | None = None
+    """A file for every run's figures, as JSON lines."""
+
+
+def planted_share(pipeline: Pipeline, data: Prepared, log: SyntheticLog) -> float:
+    """The share of the test rows' planted fields that were selected, over all ranks."""
+    tables = [table for table, _ in log.blocks("test")]
+    contexts = np.concatenate(
+        [t[CONTEXT] if log.contexts > 1 else np.zeros(len(t), int) for t in tables]
+    )
+    columns = [data.schema.names.index(name) for name in log.names]
+    masks = [scored.choice.mask for scored in pipeline.score(data.batches("test", 8192))]
+    if masks[0] is None:
+        return 1.0
+    selected = np.concatenate([mask.cpu().numpy() for mask in masks])[:, columns]
+    return float(selected[log.planted_fields[contexts]].mean())
+
+
+def run(world: World, name: str, data: Prepared, variant: dict, seed: int) -> dict:
+    constants = {key: value for key, value in variant.items() if "." in key}
+    model = {key: value for key, value in variant.items() if key not in constants}
+    config = load_config().updated({"model": model, "train": {"seed": seed}})
+    config = config.updated({"data": {"path": name}})
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        for constant, value in constants.items():
+            stack.enter_context(patch(constant, value))
+        metrics = train_on(world, config, data, Path(folder))
+        if name in SYNTHETIC:
+            with closing(TrainedRun(RunFolder(Path(folder)), world)) as trained:
+                metrics["planted"] = planted_share(trained.pipeline, data, SYNTHETIC[name])
+    return metrics
+
+
+def row(runs: list[dict], split: str) -> dict[str, str]:
+    aucs = [run[split]["auc"] for run in runs]
+    costs = [run["cost"] for run in runs]
+    return {
+        "AUC": f"{mean(aucs):.4f}" + (f" ± {stdev(aucs):.4f}" if len(runs) > 1 else ""),
+        "Log loss": f"{mean(run[split]['logloss'] for run in runs):.4f}",
+        "Predicted / true": f"{mean(run[split]['calibration'] for run in runs):.3f}",
+        "ΔPaE": f"{mean(cost['delta_pae'] for cost in costs):.1%}",
+        "Main rows": f"{mean(c['main_rows_per_step'] / c['all_rows_per_step'] for c in costs):.1%}",
+        "Variation": f"{mean(run['selection']['variation'] for run in runs):.0%}",
+        "Planted": f"{mean(run['planted'] for run in runs):.0%}" if "planted" in runs[0] else "",
+    }
+
+
+def main() -> None:
+    flags = tyro.cli(Flags, description=__doc__)
+    source = flags.source or (Path(os.environ["AEFS_DATA"]) if "AEFS_DATA" in os.environ else None)
+    split = "test" if flags.table == "methods" else "valid"
+    keep_freed_memory()
+    with join_world() as world:
+        for name in flags.data:
+            data, rows = prepare(data_config(name, source)), []
+            for title, variant in (METHODS[name] if split == "test" else ABLATIONS).items():
+                runs = [run(world, name, data, variant, seed) for seed in flags.seeds]
+                rows.append({name: title} | row(runs, split))
+                if flags.out:
+                    with flags.out.open("a") as file:
+                        print(json.dumps({"data": name, "variant": title, "runs": runs}), file=file)
+            print(tabulate(rows, "keys", "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
