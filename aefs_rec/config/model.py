@@ -6,7 +6,21 @@ from msgspec import Meta
 
 from aefs_rec.config.section import Count, Positive, Section, Share, Weight
 
-MethodName = Literal["aefs", "none", "static", "random"]
+MethodName = Literal[
+    "aefs",
+    "none",
+    "static",
+    "random",
+    "adafs",
+    "adafs-soft",
+    "mvfs",
+    "autofield",
+    "autofss",
+    "optfs",
+    "lpfs",
+    "shark",
+    "sfs",
+]
 ControllerName = Literal["gain", "adafs", "mvfs"]
 BackboneName = Literal["mlp", "deepfm", "dcn", "dcnv2", "fm", "autoint"]
 # FBGEMM's kernels take rows of up to 2,048 values.
@@ -18,7 +32,7 @@ class ModelConfig(Section, frozen=True):
     """Field selection and the network."""
 
     method: MethodName = "aefs"
-    """aefs selects for each sample; none, static and random are its controls."""
+    """aefs selects for each sample. none, static and random are controls, the rest baselines."""
     controller: ControllerName = "gain"
     """What scores the fields for AEFS. adafs and mvfs give the published method."""
     backbone: BackboneName = "deepfm"
@@ -46,12 +60,24 @@ class ModelConfig(Section, frozen=True):
     warmup_steps: Count | None = None
     """Steps of random selection that measure the fields. Without it, a part of the first epoch."""
     pretrain_epochs: Count = 0
-    """Published method: epochs on all fields before selection starts."""
+    """Published method, adafs and mvfs: epochs on all fields before selection starts."""
     reweight: bool = True
-    """Published method: divide the selected scores by their sum."""
+    """Published method and adafs: divide the selected scores by their sum."""
     embedding_alignment: Weight = 1.0
     """Published method: weight of the embedding alignment loss."""
     prediction_alignment: Weight = 1.0
     """Published method: weight of the prediction alignment loss."""
     aux_backbone: BackboneName | None = None
     """Published method: the auxiliary model's backbone. Without it, the main one's kind."""
+    stage: Literal["both", "search"] = "both"
+    """Methods that search and then retrain: search trains the searching model only."""
+    search_epochs: Positive | None = None
+    """Most epochs of a search. Without it, train.epochs, or 20 for optfs."""
+    lpfs_penalty: Weight = 0.01
+    """lpfs: each step shrinks the gates' strengths by this times the learning rate."""
+    optfs_penalty: Weight | None = None
+    """optfs: the loss for each kept value. Without it, 0.4 over the number of training rows."""
+    optfs_sharpness: Annotated[float, Meta(ge=1, le=1e6)] = 200.0
+    """optfs: the gates' inverse temperature in the last epoch of the search."""
+    optfs_rewind_epoch: Count = 1
+    """optfs: retraining starts from the weights after this many epochs of the search."""

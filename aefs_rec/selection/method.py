@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from aefs_rec.backbones import BACKBONES
@@ -68,6 +70,23 @@ class Method(nn.Module):
     def warmup_steps(self) -> int:
         """Steps before the model is the one that will score rows, and worth validating."""
         return 0
+
+    @property
+    def selector(self) -> nn.Module | None:
+        """The part, if any, that learns from validation rows and not from training rows."""
+        return None
+
+    def trained_weights(self) -> nn.ParameterList:
+        """Those that learn from training rows."""
+        held_out = set() if self.selector is None else set(self.selector.parameters())
+        return nn.ParameterList(weight for weight in self.parameters() if weight not in held_out)
+
+    def gate_rows(self, rows: Tensor, ids: NDArray[np.int64]) -> Tensor:
+        """For a method that selects values: the rows of a batch's distinct ids, before pooling."""
+        return rows
+
+    def after_update(self, learning_rate: float) -> None:
+        """Called after each step of the dense optimizer."""
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         """`aux` is [samples, fields, auxiliary width], if the method has auxiliary tables."""

@@ -1,6 +1,5 @@
 """AEFS as published (Hu et al., "Adaptive Early Feature Selection", Algorithm 1)."""
 
-import torch
 from torch import Tensor, nn
 
 from aefs_rec.backbones import BACKBONES
@@ -8,26 +7,22 @@ from aefs_rec.backbones.layers import BatchNorm, Shape, xavier_linear
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.batch import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
-from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
 from aefs_rec.selection.controllers import CONTROLLERS
-from aefs_rec.selection.method import Choice, Method, summed_log_loss
+from aefs_rec.selection.method import Choice, summed_log_loss
+from aefs_rec.selection.pretrained import Pretrained
 from aefs_rec.selection.quota import TopK
 
 
-class Published(Method):
+class Published(Pretrained):
     """An auxiliary model scores the fields, and is pulled towards the main one by two losses.
 
     Where the paper is silent this follows the authors' code: a field keeps its position, skipped
     slots count in the normalisation, and the alignment losses move only the auxiliary side.
     """
 
-    trained_steps: Tensor
-
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
-        if config.budget is not None:
-            raise UserError(f"model.budget needs model.controller gain, not {config.controller}.")
         fields, width = len(schema), config.aux_dim
         self.quota = TopK(schema, config)
         self.controller = CONTROLLERS[config.controller](fields, width, config.dropout)
@@ -37,26 +32,15 @@ class Published(Method):
         self.widen = xavier_linear(width, config.dim)
         self.aux_norm = BatchNorm(width) if config.batch_norm else nn.Identity()
         self.main_norm = BatchNorm(config.dim) if config.batch_norm else nn.Identity()
-        self.register_buffer("trained_steps", torch.zeros(()))
-
-    @property
-    def warmup_steps(self) -> int:
-        wanted = self.config.pretrain_epochs * self.clock.steps_per_epoch
-        return min(wanted, self.clock.total_steps // 2)
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         assert aux is not None
         aux = self.aux_norm(aux)
-        if self.training:
-            if self.clock.step < self.warmup_steps:
-                return Choice(None, aux=aux)
-            self.trained_steps.fill_(self.clock.step - self.warmup_steps)
+        if not self.controller_active():
+            return Choice(None, aux=aux)
         scores = self.controller(aux, self.trained_steps)
         mask = self.quota(scores.detach(), batch)
-        weights = scores * mask
-        if self.config.reweight:
-            weights = weights / weights.sum(1, keepdim=True)
-        return Choice(mask, weights, aux)
+        return Choice(mask, self.selected_weights(scores, mask), aux)
 
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None

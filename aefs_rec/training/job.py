@@ -23,6 +23,7 @@ from aefs_rec.training.loop import Trainer
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.recipe import resolve
 from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.stages import after_any_search
 from aefs_rec.training.warm_start import check_warm_start
 
 logger = logging.getLogger(__name__)
@@ -50,12 +51,15 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     """`train`, for ranks that have met and data that is prepared."""
     config, folder = resolve(config, data.rows["train"], world.device), RunFolder(out)
     _check_ranks_agree(world, config, data)
+    stage = after_any_search(world, config, data, folder, train_on)
+    data = stage.data()
     if config.train.warm_start and not world.on_first(folder.is_run):
         check_warm_start(config, data.schema, RunFolder(Path(config.train.warm_start)), world)
     with (
         closing(Pipeline(data.schema, config, world)) as pipeline,
         folder.held_by(world, config, data),
     ):
+        stage.start(pipeline)
         trainer = Trainer(pipeline, data, folder)
         world.on_first(lambda: folder.begin(config))
         for line in data.assumptions:
@@ -66,6 +70,7 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
             f"on {world.size} {world.device.type} rank(s), into {out}."
         )
         metrics = msgspec.to_builtins(trainer.run())
+        stage.add_figures(metrics, pipeline)
         metrics["run"] = str(out)
         metrics["data"]["synthetic"] = config.data.path is None
         if config.data.path is None:

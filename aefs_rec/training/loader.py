@@ -6,7 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from aefs_rec.embedding.batch import Batch, Batcher
@@ -21,6 +23,7 @@ BATCHES_AHEAD = 2
 class Loaded:
     block: Block
     batch: Batch
+    ids: NDArray[np.int64]
     request: Request
     """All distinct ids of the batch, which their owners now hold."""
     bytes_sent: int
@@ -60,7 +63,7 @@ class Loader:
         if block is None:
             return None
         batch, ids = self._batcher(block)
-        loaded = Loaded(block, batch, *self._router.request(ids))
+        loaded = Loaded(block, batch, ids, *self._router.request(ids))
         if self._stream is None:
             return loaded
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from aefs_rec.measure.selection import Selection, paper_savings
 from aefs_rec.parallel.signals import TERMINATED, on_sigterm
 from aefs_rec.selection.method import Clock
 from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.training.alternation import Alternation
 from aefs_rec.training.evaluation import evaluate
 from aefs_rec.training.footprint import measure_footprints
 from aefs_rec.training.monitor import Monitor
@@ -39,14 +41,16 @@ def model_state(pipeline: Pipeline) -> dict[str, Any]:
     return {"tables": pipeline.tables.state(), "dense": pipeline.method.state_dict()}
 
 
-def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iterator[Block]:
+def training_blocks(
+    data: Prepared, pipeline: Pipeline, first_step: int, split: str = "train"
+) -> Iterator[Block]:
     """This rank's share of every batch from `first_step` on, epoch after epoch."""
     settings, world = pipeline.config.train, pipeline.world
     assert settings.batch_size is not None
-    first_epoch, done = divmod(first_step, math.ceil(data.rows["train"] / settings.batch_size))
+    first_epoch, done = divmod(first_step, math.ceil(data.rows[split] / settings.batch_size))
     for epoch in count(first_epoch):
         yield from data.batches(
-            "train",
+            split,
             settings.batch_size,
             rank=world.rank,
             world_size=world.size,
@@ -70,6 +74,8 @@ class Trainer:
         self.progress = Progress(planned_steps=self.last_step)
         self._saved_step: int | None = None
         self._saved_best: int | None = None
+        held_out = partial(training_blocks, data, pipeline, split="valid")
+        self._alternation = Alternation(pipeline, held_out)
         pipeline.method.start_from(data.positive_rate)
         self._resume()
         pipeline.method.clock = Clock(
@@ -101,6 +107,7 @@ class Trainer:
         steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
         started = time.perf_counter()
         for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline.world):
+            self._alternation.after_step()
             progress.add(step, time.perf_counter() - started)
             monitor.stepped(step)
             if step.stop_requests:
@@ -150,6 +157,7 @@ class Trainer:
         return model_state(self.pipeline) | {
             "table_optimizer": self.pipeline.tables.optimizer_state(),
             "dense_optimizer": self.pipeline.optimizer.state(),
+            **self._alternation.state(),
         }
 
     def _checkpoint(self) -> None:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from aefs_rec.config.run import Config
+from aefs_rec.embedding.batch import Batch
 from aefs_rec.embedding.lookup import Lookup
+from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
@@ -64,7 +66,7 @@ class Pipeline:
         torch.manual_seed(config.train.seed)  # every rank builds the same weights
         self.method = METHODS[config.model.method](schema, config.model).to(world.device)
         self.tables = Tables(schema.total_rows, self.method.table_widths, config.train, world)
-        self.optimizer = DenseOptimizer(self.method, config.train, world)
+        self.optimizer = DenseOptimizer(self.method.trained_weights(), config.train, world)
         self.phases = Phases()
         self.stop_requested = False
         """Set on any rank, it shows in the next `Step` on all of them."""
@@ -111,6 +113,13 @@ class Pipeline:
             logits, _ = self._forward(selected, main.wait())
             yield Scored(selected.loaded.block, logits, selected.choice)
 
+    @torch.no_grad()
+    def vectors(self, blocks: Iterator[Block]) -> Iterator[tuple[Batch, Vectors]]:
+        """All fields' main vectors, cut off from the tables."""
+        for loaded in self._load(blocks):
+            rows = self.tables.fetch("main", loaded.request).wait()
+            yield loaded.batch, loaded.batch.lookup.embed(rows)
+
     def _timed_loads(self, blocks: Iterator[Block]) -> Iterator[Loaded]:
         loads = self._load(blocks)
         while True:
@@ -136,7 +145,7 @@ class Pipeline:
 
     def _forward(self, selected: _Selected, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         reduced = self.config.train.precision == "bfloat16"
-        main = selected.lookup.embed(rows)
+        main = selected.lookup.embed(self.method.gate_rows(rows, selected.loaded.ids))
         with torch.autocast(self.world.device.type, torch.bfloat16, enabled=reduced):
             return self.method(selected.loaded.batch, selected.choice, main, selected.aux)
 
@@ -174,6 +183,7 @@ class Pipeline:
             )
         with self.phases("dense update"):
             self.optimizer.step(index)
+            self.method.after_update(self.config.train.learning_rate)
         with self.phases("table update"):
             for update in updates:
                 update()

@@ -46,6 +46,7 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.models = path / "models"
+        self.search = path / "search"
         self.curves = path / "tensorboard"
         self._identity, self._config = path / "run.json", path / "config.toml"
         self._encoder, self._metrics = path / "encoder", path / "metrics.json"
@@ -105,12 +106,16 @@ class RunFolder:
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         write_whole(self._metrics, msgspec.json.format(msgspec.json.encode(metrics)) + b"\n")
 
+    def check_vacant(self) -> None:
+        """Refuse a folder with files that are not a run's."""
+        own = {self._lock.name, self._identity.name + PARTIAL, self.search.name}
+        if {path.name for path in self.path.glob("*")} - own and not self.is_run():
+            raise UserError(f"{self.path} holds files, but no run. Choose another --out.")
+
     def _claim(self, lock: FileLock, config: Config, data: Prepared) -> str:
-        leftovers = {self._lock.name, self._identity.name + PARTIAL}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if {path.name for path in self.path.iterdir()} - leftovers and not self.is_run():
-                raise UserError(f"{self.path} holds files, but no run. Choose another --out.")
+            self.check_vacant()
             lock.acquire()
         except Timeout:
             raise UserError(
