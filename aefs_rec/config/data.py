@@ -87,6 +87,8 @@ class DataConfig(Section, frozen=True):
     """Seed of the random split."""
     min_count: Positive | None = None
     """Rarer training values share the field's unknown row. Without it, the format's default."""
+    count_held_out: bool = False
+    """Count values in validation and test rows too, as the AEFS paper does. It leaks."""
     hash_rows: HashRows | None = None
     """Hash each field's values into this many rows, in place of vocabularies."""
     separator: Text | None = None

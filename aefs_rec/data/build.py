@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import msgspec
@@ -85,10 +85,19 @@ def build(
     def summarise_spill(spill: _Spilled) -> Summary:
         batch = spill.load()
         splits, places = splitter.assign(spill.first_row, batch)
-        return summarise(recipe, batch, splits == 0, places < _NUMBER_SAMPLE)
+        counted = (splits == 0) | config.count_held_out
+        return summarise(recipe, batch, counted, (splits == 0) & (places < _NUMBER_SAMPLE))
+
+    def count_given_split(spill: _Spilled) -> Summary:
+        counted = np.ones(spill.rows, bool)
+        return summarise(recipe, spill.load(), counted, ~counted)
 
     _log.info("Fitting vocabularies and transforms")
-    encoder = fit_encoder(recipe, map_in_order(summarise_spill, training), earlier)
+    summaries = map_in_order(summarise_spill, training)
+    if config.count_held_out:
+        summaries = chain(summaries, map(count_given_split, chain(*spills.values())))
+        assumptions.append("The vocabularies count validation and test rows too")
+    encoder = fit_encoder(recipe, summaries, earlier)
     encoder.save(folder)
 
     _log.info("Encoding and shuffling %s rows", f"{rows:,}")
