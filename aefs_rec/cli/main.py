@@ -13,6 +13,7 @@ from aefs_rec.parallel.signals import terminate_with_parent
 COMMANDS = {
     "init": "Draft a config from a data file",
     "train": "Train a model, or resume its run",
+    "compare": "Train several methods, and say whether selection pays",
     "evaluate": "Measure a model on labelled rows",
     "predict": "Score rows",
     "recommend": "List the best items for a user",

@@ -68,19 +68,23 @@ class Config(Section, frozen=True):
 
 
 def load_config(file: Path | None = None, preset: str | None = None) -> Config:
-    """The defaults, under the preset, under the file."""
-    config = Config()
+    """The defaults, under the preset, under the file. The file may name the preset."""
+    config, settings = Config(), read_settings(file) if file else {}
+    settings.pop("compare", None)  # only `aefs compare` reads it
+    named = settings.pop("preset", None)
+    preset = preset or (None if named is None else str(named))
     if preset is not None:
         if preset not in PRESETS:
             raise UserError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
         config = config.updated(PRESETS[preset])
-    if file is None:
-        return config
+    return config.updated(settings, str(file))
+
+
+def read_settings(file: Path) -> Settings:
     try:
-        settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {file} as UTF-8 TOML: {error}") from None
-    return config.updated(settings, str(file))
 
 
 def _without_none(value: Any) -> Any:

@@ -9,6 +9,7 @@ from aefs_rec.config.section import Count, Positive, Rate, Section, Weight
 TableOptimizer = Literal["rowwise-adagrad", "adagrad", "sgd", "adam"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 Precision = Literal["float32", "bfloat16"]
+Seed = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class TrainConfig(Section, frozen=True):
@@ -20,7 +21,7 @@ class TrainConfig(Section, frozen=True):
     """Most passes over the training rows."""
     max_steps: Positive | None = None
     """Most steps."""
-    seed: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    seed: Seed = 0
     """Seed of the initial weights and of the order of the rows."""
     patience: Count = 4
     """Stop after this many validations without a better log loss. 0 never stops early."""

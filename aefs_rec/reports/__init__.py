@@ -1,0 +1,1 @@
+"""Comparisons of methods: their runs, statistics, verdict and report."""

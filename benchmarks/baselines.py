@@ -1,0 +1,48 @@
+"""The tables of docs/baselines.md: every method, and the published AEFS's ablations.
+
+python -m benchmarks.baselines criteo --seeds 0 1 --out runs/baselines-criteo
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import get_args
+
+from aefs_rec.config.compare import CompareConfig, ComparedMethod, Variant
+from aefs_rec.config.run import Config
+from aefs_rec.reports.comparison import compare
+from aefs_rec.reports.terminal import render_text
+from benchmarks.datasets import NAMES, data_config
+
+BOUNDS = {"model": {"search_epochs": 1}, "train": {"epochs": 2}}
+PUBLISHED = {
+    "AEFS (miniMvFS)": {"controller": "mvfs"},
+    "AEFS (miniAdaFS)": {},
+    "w/o EAL": {"embedding_alignment": 0.0},
+    "w/o PAL": {"prediction_alignment": 0.0},
+    "w/o EAL and PAL": {"embedding_alignment": 0.0, "prediction_alignment": 0.0},
+    "w/o top-k reweight": {"reweight": False},
+    "with pretraining": {"pretrain_epochs": 1},
+    "auxiliary width 16": {"aux_dim": 16},
+}
+VARIANTS = (
+    Variant("optfs", {"method": "optfs", "search_epochs": 3}),  # its gates close epoch by epoch
+    *(Variant(name, {"controller": "adafs"} | model) for name, model in PUBLISHED.items()),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", choices=NAMES)
+    parser.add_argument("--source", type=Path, default=os.environ.get("AEFS_DATA"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--out", type=Path, required=True)
+    flags = parser.parse_args()
+    config = Config(data_config(flags.data, flags.source)).updated(BOUNDS)
+    methods = tuple(name for name in get_args(ComparedMethod) if name != "optfs")
+    plan = CompareConfig(methods=methods, variants=VARIANTS, seeds=tuple(flags.seeds))
+    print(render_text(compare(config, plan, flags.out)))
+
+
+if __name__ == "__main__":
+    main()
