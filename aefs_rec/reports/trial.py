@@ -69,7 +69,7 @@ def _figures(run: TrainedRun, config: Config, data: Prepared, metrics: dict[str,
         run=metrics["run"],
         ranks=metrics["world_size"],
         device=metrics["device"],
-        valid_auc=metrics["valid"]["auc"],
+        valid_auc=metrics["valid"]["auc"] or 0.5,  # a selector's half may hold one class only
         auc=metrics["test"]["auc"],
         logloss=metrics["test"]["logloss"],
         selection=rates,

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -41,16 +40,14 @@ def model_state(pipeline: Pipeline) -> dict[str, Any]:
     return {"tables": pipeline.tables.state(), "dense": pipeline.method.state_dict()}
 
 
-def training_blocks(
-    data: Prepared, pipeline: Pipeline, first_step: int, split: str = "train"
-) -> Iterator[Block]:
+def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iterator[Block]:
     """This rank's share of every batch from `first_step` on, epoch after epoch."""
     settings, world = pipeline.config.train, pipeline.world
     assert settings.batch_size is not None
-    first_epoch, done = divmod(first_step, math.ceil(data.rows[split] / settings.batch_size))
+    first_epoch, done = divmod(first_step, math.ceil(data.rows["train"] / settings.batch_size))
     for epoch in count(first_epoch):
         yield from data.batches(
-            split,
+            "train",
             settings.batch_size,
             rank=world.rank,
             world_size=world.size,
@@ -74,8 +71,8 @@ class Trainer:
         self.progress = Progress(planned_steps=self.last_step)
         self._saved_step: int | None = None
         self._saved_best: int | None = None
-        held_out = partial(training_blocks, data, pipeline, split="valid")
-        self._alternation = Alternation(pipeline, held_out)
+        alternates = pipeline.method.selector is not None
+        self._alternation = Alternation(pipeline, data) if alternates else None
         pipeline.method.start_from(data.positive_rate)
         self._resume()
         pipeline.method.clock = Clock(
@@ -107,7 +104,8 @@ class Trainer:
         steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
         started = time.perf_counter()
         for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline.world):
-            self._alternation.after_step()
+            if self._alternation:
+                self._alternation.after_step()
             progress.add(step, time.perf_counter() - started)
             monitor.stepped(step)
             if step.stop_requests:
@@ -145,6 +143,8 @@ class Trainer:
         world = self.pipeline.world
         rows = SCORING_ROWS * world.size
         blocks = self.data.batches(split, rows, rank=world.rank, world_size=world.size)
+        if self._alternation and split == "valid":
+            blocks = self._alternation.unseen_blocks()
 
         def stop_if_asked() -> None:
             if world.anywhere(self.pipeline.stop_requested):
@@ -157,7 +157,7 @@ class Trainer:
         return model_state(self.pipeline) | {
             "table_optimizer": self.pipeline.tables.optimizer_state(),
             "dense_optimizer": self.pipeline.optimizer.state(),
-            **self._alternation.state(),
+            "selector_optimizer": self._alternation.optimizer.state() if self._alternation else {},
         }
 
     def _checkpoint(self) -> None:

@@ -13,7 +13,9 @@ from sklearn.metrics import roc_auc_score
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.selection import SEARCHES
+from aefs_rec.selection.method import Clock
 from aefs_rec.training import shard_files
+from aefs_rec.training.alternation import Alternation
 from aefs_rec.training.inference import TrainedRun
 from aefs_rec.training.job import train_on
 from aefs_rec.training.loop import model_state
@@ -21,7 +23,7 @@ from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
 from tests.harness import aefs, on_ranks
 from tests.runs import assert_same_outcome, metrics, stored
-from tests.stepping import whole_table
+from tests.stepping import make_pipeline, whole_table
 
 PLANTED = ["item", "price", "tags"]
 BY_FIELD = sorted(SEARCHES.keys() - {"optfs"})
@@ -153,6 +155,26 @@ def test_only_a_selector_alternates_and_only_at_each_tenth_step(found, folder):
     state = stored(folder / "autofield/search")
     assert (state["selector_optimizer.step"], state["dense_optimizer.step"]) == (20, 200)
     assert "selector_optimizer.step" not in stored(folder / "mvfs")
+
+
+def rows_by_use(world, config):
+    """Rows are told apart by their dense values."""
+    data, learned = prepare(config.data), []
+    with closing(make_pipeline(world, data.schema, config)) as pipeline:
+        vectors = pipeline.vectors
+        pipeline.vectors = lambda blocks: vectors(learned.append(one) or one for one in blocks)
+        alternation = Alternation(pipeline, data)
+        for step in range(1, 61):
+            pipeline.method.clock = Clock(step)
+            alternation.after_step()
+        uses = learned, alternation.unseen_blocks(), data.batches("valid", 1000)
+    return [{tuple(row) for block in blocks for row in block.values} for blocks in uses]
+
+
+def test_the_rows_that_a_selector_learns_from_do_not_judge_it(folder):
+    ((learned, judging, all_rows),) = on_ranks(1, rows_by_use, config_of(folder, "adafs"))
+    assert len(learned) == 500
+    assert judging == all_rows - learned
 
 
 class Interrupted(Exception):
