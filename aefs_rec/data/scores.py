@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -12,6 +13,7 @@ import pyarrow.parquet
 
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import NUMBER, is_list, whole
+from aefs_rec.features.multi_value import list_lengths
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 
@@ -55,7 +57,9 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
     columns = []
     for column in map(whole, _decoded(table).columns):
         if is_list(column.type):
-            column = pc.binary_join(column.cast(pa.list_(pa.string())), "|")
+            offsets = np.append(0, list_lengths(column).cumsum())
+            values = column.flatten().cast(pa.string()).fill_null("")
+            column = pc.binary_join(pa.LargeListArray.from_arrays(offsets, values), "|")
         is_text = "string" in str(column.type) or "binary" in str(column.type)
         columns.append(_inert(column.cast(pa.string())) if is_text else column)
     return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
