@@ -35,7 +35,7 @@ class Flags(ConfigFlags, kw_only=True):
     plot: Path | None = None
     """Also draw the profile, into a .png, .svg or .pdf file."""
     out: Path | None = None
-    """Ignored, so that a train command can be profiled as it is."""
+    """As for train, so that its command can be profiled as it is. Nothing is written."""
 
 
 def main(arguments: list[str]) -> None:
@@ -79,8 +79,9 @@ def _estimate(flags: Flags) -> "Profile":
     if flags.settings.train.device == ("cpu" if flags.gpu_memory else "cuda"):
         raise UserError("--gpu-memory goes with train.device cuda, and not with cpu.")
     from aefs_rec.profiling.estimate import Cluster, estimate
-    from aefs_rec.training.job import load_data
+    from aefs_rec.training.job import earlier_encoder, load_data
 
     gpu, host = (None if size is None else round(size * 1e9) for size in sizes)
     cluster = Cluster(int(shape[1] or 1), int(shape[2]), gpu, host)
-    return estimate(flags.settings, load_data(flags.settings.data), cluster)
+    data = load_data(flags.settings.data, earlier_encoder(flags.settings, flags.out))
+    return estimate(flags.settings, data, cluster)

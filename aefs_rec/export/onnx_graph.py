@@ -84,7 +84,7 @@ class _Graph(nn.Module):
             return torch.cat(singles + sums, 1) * factors.unsqueeze(2)
 
         lengths = digests.unsqueeze(1)[:, :0] if list_ids is None else (list_ids >= 0).sum(2)
-        batch: Any = _GraphBatch(digests, lengths, 0 if ids is None else ids.shape[1])
+        batch: Any = _GraphBatch(digests, lengths)
         aux = vectors(self.get_buffer("aux")) if "aux" in self.method.table_widths else None
         choice = self.method.choose(batch, aux)
         selected = torch.ones_like(factors) * (1 if choice.mask is None else choice.mask.float())
@@ -98,11 +98,6 @@ class _GraphBatch:
 
     digests: Tensor
     list_lengths: Tensor
-    single_fields: int
-
-    @property
-    def lookup(self) -> "_GraphBatch":
-        return self
 
     def __len__(self) -> int:
         """A true length would be fixed in the graph. What is made for one row broadcasts."""

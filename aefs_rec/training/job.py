@@ -33,7 +33,7 @@ def train(config: Config, out: Path | str | None = None) -> dict[str, Any]:
     """Train, or resume the run in `out`. Returns what it writes to `metrics.json`."""
     keep_freed_memory()
     with join_world(config.train.device, config.train.timeout) as world:
-        data = world.patiently(lambda: load_data(config.data, _earlier_encoder(config, out)))
+        data = world.patiently(lambda: load_data(config.data, earlier_encoder(config, out)))
         return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
 
 
@@ -79,7 +79,7 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     return metrics
 
 
-def _earlier_encoder(config: Config, out: Path | str | None) -> Encoder | None:
+def earlier_encoder(config: Config, out: Path | str | None) -> Encoder | None:
     """What a warm start extends. Once that run is gone, this run's own gives the same result."""
     if not config.train.warm_start:
         return None

@@ -21,7 +21,7 @@ from aefs_rec.serving.bundle import TableLayout
 from aefs_rec.serving.method import build_method
 from aefs_rec.serving.scorer import RowSource, Scorer
 from aefs_rec.training import shard_files
-from aefs_rec.training.job import load_data
+from aefs_rec.training.job import earlier_encoder, load_data
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.snapshots import best_model_path, cause_of
 
@@ -47,7 +47,7 @@ class SavedModel:
     @cached_property
     def data(self) -> Prepared:
         """The run's own data, if its files are still there and unchanged."""
-        data = load_data(self.config.data)
+        data = load_data(self.config.data, earlier_encoder(self.config, self.folder.path))
         if data.fingerprint != self.folder.identity().data_fingerprint:
             raise UserError(f"{self.config.data.path} has changed since the run.")
         return data
