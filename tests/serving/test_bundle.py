@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ from aefs_rec.serving.bundle import BundleError, TableLayout, seal
 from aefs_rec.serving.table import Table, write_table
 from tests import shop
 from tests.harness import aefs
+
+VERSION_1 = Path(__file__).parent / "version-1"
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 0), ("float16", 2e-3), ("int8", 1 / 60)])
@@ -130,3 +134,20 @@ def test_export_replaces_only_a_bundle_and_only_when_it_succeeds(files, bundle, 
     assert aefs("export", files / "run", "--out", out).returncode == 2
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert (out / "notes.txt").exists()
+
+
+def test_a_version_1_bundle_gives_its_recorded_answers_without_torchrec():
+    """Never export this bundle again: users hold ones like it."""
+    script = """if True:
+        import json, sys
+        sys.modules.update(torchrec=None, fbgemm_gpu=None)
+        from aefs_rec.serving import Predictor
+        predictor, rows = Predictor(sys.argv[1]), json.load(sys.stdin)
+        print(json.dumps([predictor.predict(rows).tolist(), predictor.recommend(7, 3).to_pydict()]))
+    """
+    recorded = json.loads(VERSION_1.with_suffix(".json").read_text())
+    command = [sys.executable, "-c", script, VERSION_1]
+    printed = subprocess.check_output(command, input=json.dumps(recorded["rows"]), text=True)
+    scores, best = json.loads(printed)
+    assert scores == pytest.approx(recorded["scores"], abs=1e-5)
+    assert best["item"] == recorded["best_for_user_7"]
