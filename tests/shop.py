@@ -69,7 +69,7 @@ def config(folder, model=None, train=None):
     return Config().updated(
         {
             "data": data | {"label": "click", "fields": FIELDS, "cache": str(folder / "cache")},
-            "model": {"dim": 8, "aux_dim": 2, "hidden": [8, 4]} | (model or {}),
+            "model": {"dim": 8, "aux_dim": 2, "hidden": [8, 4], "search_epochs": 1} | (model or {}),
             # Large initial rows, so that one which a bundle made wrongly would show.
             "train": schedule | {"learning_rate": 0.02, "table_init": "xavier"} | (train or {}),
         }

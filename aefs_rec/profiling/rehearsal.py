@@ -33,7 +33,9 @@ class Rehearsal:
 
 
 def rehearse(schema: Schema, config: ModelConfig, blocks: Sequence[Block]) -> Rehearsal:
-    method = build_method(schema, replace(config, warmup_steps=1, pretrain_epochs=0), 0).train()
+    """Of a method that searches and then retrains, the search, which needs more."""
+    config = replace(config, warmup_steps=1, pretrain_epochs=0, stage="search", optfs_penalty=0.0)
+    method = build_method(schema, config, 0).train()
     batcher, generator = Batcher(schema), torch.Generator().manual_seed(0)
     weights = {weight.untyped_storage().data_ptr() for weight in method.parameters()}
     saved: dict[int, int] = {}
@@ -58,7 +60,7 @@ def rehearse(schema: Schema, config: ModelConfig, blocks: Sequence[Block]) -> Re
             if choice.mask is not None:
                 lookup = lookup.keep(choice.mask)[0]
             main = rows("main", sum(lookup.field_rows))
-            method(batch, choice, lookup.embed(main), aux)
+            method(batch, choice, lookup.embed(method.gate_rows(main, ids)), aux)
         field_rows.append(batch.lookup.field_rows)
         figures.append((len(block), len(main), batch.lookup.id_count, sum(saved.values())))
     samples, main_rows, id_count, activations = np.mean(figures, 0).tolist()

@@ -7,9 +7,13 @@ import torch
 from numpy.typing import NDArray
 
 from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.batch import Batch
+from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.features.schema import Schema
 from aefs_rec.selection import METHODS
+from aefs_rec.selection.adafs import SoftAdaFS
 from aefs_rec.selection.method import Choice, Clock, Method
+from aefs_rec.selection.mvfs import MvFS
 from aefs_rec.selection.published import Published
 
 TRAINING_ONLY = ("aux_backbone", "widen")
@@ -31,14 +35,19 @@ def drop_training_parts(method: Method) -> Method:
     return method
 
 
-def field_weights(method: Method, choice: Choice, rows: int, fields: int) -> NDArray[np.float32]:
+def field_weights(
+    method: Method, batch: Batch, choice: Choice, main: Vectors
+) -> NDArray[np.float32]:
     """[rows, fields]: the factor on each field's main vector, or NaN if it was not selected."""
-    weights = torch.ones(rows, fields)
+    weights, selected = torch.ones(len(batch), main.fields), choice.mask
     if isinstance(method, Published) and choice.scores is not None:
-        weights = choice.scores.cpu()
-    if choice.mask is not None:
-        weights = weights.where(choice.mask.cpu(), torch.nan)
-    return weights.numpy()
+        weights = choice.scores
+    elif isinstance(method, MvFS):
+        weights = method.controller(main.dense(), method.trained_steps)
+    elif isinstance(method, SoftAdaFS):  # It selects after the lookup, by weights of zero.
+        weights = method.gates(batch, method.norm(main.dense()))
+        selected = weights > 0
+    return (weights if selected is None else weights.where(selected, torch.nan)).numpy()
 
 
 @torch.no_grad()

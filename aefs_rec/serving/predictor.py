@@ -93,7 +93,7 @@ class Predictor:
         shape = len(selected.ids), self.scorer.method.table_widths["main"]
         if rows.shape != shape and (rows.size or shape[0]):
             raise UserError(f"The main rows must have the shape {shape}, not {rows.shape}.")
-        return sigmoid(self.scorer.logits(selected, torch.from_numpy(rows.reshape(shape))))
+        return sigmoid(self.scorer.finish(selected, torch.from_numpy(rows.reshape(shape))).logits)
 
     def main_rows(self, ids: ArrayLike) -> NDArray[np.float32]:
         """Rows of the main table, such as to fill a remote store."""

@@ -42,6 +42,8 @@ class Scores:
     logits: NDArray[np.float32]
     weights: NDArray[np.float32] | None = None
     """If asked for, as `field_weights` gives them."""
+    mask: Tensor | None = None
+    """The fields that were looked up in the main table, if not all."""
 
 
 class Scorer:
@@ -64,12 +66,11 @@ class Scorer:
         return Selected(*slots.need(choice.mask), slots.batch, choice, aux)
 
     @torch.inference_mode()
-    def logits(self, selected: Selected, main_rows: Tensor) -> NDArray[np.float32]:
-        main = selected.embed(main_rows)
-        return self.method(selected.batch, selected.choice, main, selected.aux)[0].numpy()
-
-    def weights(self, selected: Selected) -> NDArray[np.float32]:
-        return field_weights(self.method, selected.choice, len(selected.batch), len(self.schema))
+    def finish(self, selected: Selected, main_rows: Tensor, explain: bool = False) -> Scores:
+        batch, choice, main = selected.batch, selected.choice, selected.embed(main_rows)
+        logits, _ = self.method(batch, choice, main, selected.aux)
+        weights = field_weights(self.method, batch, choice, main) if explain else None
+        return Scores(logits.numpy(), weights, choice.mask)
 
     def score(self, blocks: Iterable[Block], explain: bool = False) -> Iterator[Scores]:
         """All rows in order, at most `SCORING_ROWS` at a time."""
@@ -77,17 +78,15 @@ class Scorer:
             for start in range(0, len(block), SCORING_ROWS):
                 few = len(block) <= SCORING_ROWS
                 selected = self.select(block if few else block.slice(start, start + SCORING_ROWS))
-                logits = self.logits(selected, self.tables["main"](selected.ids))
-                yield Scores(logits, self.weights(selected) if explain else None)
+                yield self.finish(selected, self.tables["main"](selected.ids), explain)
 
     def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
-        logits, targets, counts = [], [], np.zeros(len(self.schema), np.int64)
+        logits, targets, counts = [], [], torch.zeros(len(self.schema), dtype=torch.int64)
         for block in blocks:
             targets.append((block.labels, block.weights, block.users))
-            for scores in self.score([block], explain=True):
-                assert scores.weights is not None
+            for scores in self.score([block]):
                 logits.append(scores.logits)
-                counts += np.isfinite(scores.weights).sum(0)
+                counts += len(scores.logits) if scores.mask is None else scores.mask.sum(0)
         columns = [
             None if parts[0] is None else np.concatenate(parts)
             for parts in zip(*targets, strict=True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch.distributed.checkpoint import CheckpointException
 
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.data.subset import FieldSubset
 from aefs_rec.embedding.batch import Batcher
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
@@ -48,6 +49,8 @@ class SavedModel:
     def data(self) -> Prepared:
         """The run's own data, if its files are still there and unchanged."""
         data = load_data(self.config.data, earlier_encoder(self.config, self.folder.path))
+        if set(self.schema.names) < set(data.schema.names):  # A search dropped the others.
+            data = FieldSubset(data, self.schema.names)
         if data.fingerprint != self.folder.identity().data_fingerprint:
             raise UserError(f"{self.config.data.path} has changed since the run.")
         return data

@@ -39,7 +39,7 @@ def train_all(world, files):
             config = config.updated({"data": {"ignore": ["history", "tags"]}})
         scores[name] = shop.train(world, config, run)
         options = ExportOptions(no_catalogue=True, onnx=name in IN_ONNX)
-        export(run, files / f"bundle-{name}", options)
+        assert export(run, files / f"bundle-{name}", options).change.largest_score_change < 1e-6
     return scores
 
 
@@ -72,11 +72,14 @@ def test_onnx_runtime_scores_as_the_trained_model_does(files, trained, name):
     assert b"site-packages" not in (folder / "model.onnx").read_bytes()
 
 
-def test_the_published_method_leaves_its_auxiliary_model_and_explains_its_weights(files, trained):
-    folder = files / "bundle-published"
+@pytest.mark.parametrize(("name", "fields"), [("published", 5), ("adafs", 5), ("adafs-soft", 11)])
+def test_a_controllers_weights_are_explained_and_no_auxiliary_model_is_kept(
+    files, trained, name, fields
+):
+    folder = files / f"bundle-{name}"
     assert b"aux_backbone" not in (folder / "dense.safetensors").read_bytes()
     weights = np.array(Predictor(folder).explain(shop.rows(20, 5))["weights"].to_pylist())
-    assert weights.shape == (20, 5)
+    assert weights.shape == (20, fields)
     assert weights.sum(1) == pytest.approx(1, abs=1e-5)
     assert weights.std() > 0.01
 
