@@ -24,6 +24,7 @@ EMBEDDINGS = full_lookup(MIXED, BLOCK, TABLE)
 
 def build(method, clock=Clock(0, 250, 10_000), **settings):  # noqa: B008
     torch.manual_seed(0)
+    settings = {"backbone": "mlp"} | settings
     config = ModelConfig(method, dim=DIM, aux_dim=AUX_DIM, hidden=(8,), stage="search", **settings)
     model = METHODS[method](MIXED, config)
     model.clock = clock
