@@ -22,7 +22,7 @@ from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.parallel.dense import DenseOptimizer
-from aefs_rec.parallel.plan import RowWiseSharder
+from aefs_rec.parallel.plan import SelectiveSharder
 from aefs_rec.parallel.tables import SMALL_INIT
 from aefs_rec.parallel.world import World
 from aefs_rec.selection import METHODS
@@ -86,7 +86,7 @@ class FusedSharder(EmbeddingBagCollectionSharder):
 
 
 def shard(module: nn.Module, config: Config, world: World, **options) -> DistributedModelParallel:
-    sharders = [FusedSharder(fused_params=RowWiseSharder(config.train).fused_params)]
+    sharders = [FusedSharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
     planner = EmbeddingShardingPlanner(
         Topology(world.size, world.device.type, local_world_size=world.local_size),
         batch_size=config.train.batch_size // world.size,

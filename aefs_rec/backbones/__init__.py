@@ -1,5 +1,6 @@
 """Networks that take embeddings and give logits."""
 
+import pkgutil
 from collections.abc import Callable
 
 from torch import nn
@@ -12,6 +13,7 @@ from aefs_rec.backbones.fm import FM
 from aefs_rec.backbones.layers import Shape
 from aefs_rec.backbones.mlp import MLP
 from aefs_rec.config.model import ModelConfig
+from aefs_rec.errors import UserError
 
 BACKBONES: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "mlp": MLP,
@@ -21,3 +23,14 @@ BACKBONES: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
     "fm": FM,
     "autoint": AutoInt,
 }
+
+
+def build_backbone(name: str, shape: Shape, config: ModelConfig) -> nn.Module:
+    """`name` is one of ours, or the import path of a module class that takes the same arguments."""
+    try:
+        kind = BACKBONES.get(name) or pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot import the backbone {name}: {error}. Check PYTHONPATH.") from None
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise UserError(f"The backbone {name} is not a subclass of torch.nn.Module.")
+    return kind(shape, config)

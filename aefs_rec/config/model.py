@@ -22,7 +22,7 @@ MethodName = Literal[
     "sfs",
 ]
 ControllerName = Literal["gain", "adafs", "mvfs"]
-BackboneName = Literal["mlp", "deepfm", "dcn", "dcnv2", "fm", "autoint"]
+BackboneName = Annotated[str, Meta(pattern=r"^(mlp|deepfm|dcn|dcnv2|fm|autoint|[\w.]+:\w+)$")]
 # FBGEMM's kernels take rows of up to 2,048 values.
 Width = Annotated[int, Meta(ge=1, le=2048)]
 Layers = Annotated[tuple[Annotated[int, Meta(ge=1, le=16384)], ...], Meta(min_length=1)]
@@ -36,7 +36,7 @@ class ModelConfig(Section, frozen=True):
     controller: ControllerName = "gain"
     """What scores the fields for AEFS. adafs and mvfs give the published method."""
     backbone: BackboneName = "deepfm"
-    """The network over the embeddings."""
+    """mlp, deepfm, dcn, dcnv2, fm, autoint, or your own as package.module:Class."""
     dim: Width = 32
     """Width of the main tables."""
     aux_dim: Width = 4

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
@@ -39,18 +40,29 @@ logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
 logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
 
 
-class RowWiseSharder(EmbeddingBagCollectionSharder):
+class JointTable(EmbeddingBagCollection):
+    """A type of its own, so that a model's other collections keep their own sharders."""
+
+
+class SelectiveSharder(EmbeddingBagCollectionSharder):
     """Cuts tables into ranges of rows, on CPU too: the router stands in for TorchRec's exchange."""
 
-    def __init__(self, config: TrainConfig) -> None:
-        super().__init__(
-            fused_params={
-                "optimizer": OPTIMIZERS[config.table_optimizer],
-                "learning_rate": config.table_learning_rate,
-                "eps": config.table_eps,
-            }
-        )
-        self._gpu_kernels = GPU_KERNELS[config.table_memory]
+    def __init__(self, fused_params: dict[str, Any], table_memory: str = "auto") -> None:
+        super().__init__(fused_params=fused_params)
+        self._gpu_kernels = GPU_KERNELS[table_memory]
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> Self:
+        fused_params = {
+            "optimizer": OPTIMIZERS[config.table_optimizer],
+            "learning_rate": config.table_learning_rate,
+            "eps": config.table_eps,
+        }
+        return cls(fused_params, config.table_memory)
+
+    @property
+    def module_type(self) -> type[JointTable]:
+        return JointTable
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return ["row_wise"]
@@ -72,14 +84,14 @@ def table_bytes(rows: int, width: int, optimizer: TableOptimizer) -> int:
 
 
 def meta_collections(rows: int, widths: dict[str, int]) -> nn.ModuleDict:
-    def collection(width: int) -> EmbeddingBagCollection:
+    def collection(width: int) -> JointTable:
         table = EmbeddingBagConfig(
             name=TABLE,
             feature_names=[TABLE],
             num_embeddings=rows,
             embedding_dim=stored_width(width),
         )
-        return EmbeddingBagCollection([table], device=torch.device("meta"))
+        return JointTable([table], device=torch.device("meta"))
 
     return nn.ModuleDict({name: collection(width) for name, width in widths.items()})
 
@@ -133,7 +145,7 @@ def plan_for(
         topology, storage_reservation=FixedPercentageStorageReservation(RESERVED)
     )
     try:
-        plan = planner.plan(meta_collections(rows, widths), [RowWiseSharder(config)])
+        plan = planner.plan(meta_collections(rows, widths), [SelectiveSharder.of(config)])
     except PlannerError:
         raise refusal from None
     for name in widths:

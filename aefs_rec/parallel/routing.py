@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aefs_rec.embedding.incidence import count_by_group, offsets_of, positions
-from aefs_rec.parallel.world import World
 
 
 def scattering_stride(rows: int) -> int:
@@ -47,8 +46,9 @@ class Request:
 class Router:
     """Every method is collective: all ranks call them in the same order."""
 
-    def __init__(self, world: World, rows: int, shard_starts: list[int]) -> None:
-        self._world, self._rows = world, rows
+    def __init__(self, loader_group: dist.ProcessGroup, rows: int, shard_starts: list[int]) -> None:
+        self._loader_group, self._rows = loader_group, rows
+        self._rank, self._size = loader_group.rank(), loader_group.size()
         self._stride = scattering_stride(rows)
         self._starts = np.array(shard_starts)
         self.bytes_sent = 0
@@ -56,19 +56,19 @@ class Router:
 
     def request(self, ids: NDArray[np.int64]) -> tuple[Request, int]:
         """Send ids to their owners, from the loader's thread; also returns the bytes sent."""
-        world, stored = self._world, ids * self._stride % self._rows
-        if world.size == 1:
+        stored = ids * self._stride % self._rows
+        if self._size == 1:
             return Request(torch.from_numpy(stored), [len(ids)], [len(ids)], None, None), 0
         owners = (self._starts.searchsorted(stored, side="right") - 1).astype(np.uint16)
         by_owner = torch.from_numpy(owners.argsort(kind="stable"))
         outgoing = torch.from_numpy((stored - self._starts[owners]).astype(np.int32))[by_owner]
-        sent = torch.from_numpy(np.bincount(owners, minlength=world.size))
+        sent = torch.from_numpy(np.bincount(owners, minlength=self._size))
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=world.loader_group)
+        dist.all_to_all_single(received, sent, group=self._loader_group)
         sizes = received.tolist(), sent.tolist()
         rows = outgoing.new_empty(sum(sizes[0]))
-        dist.all_to_all_single(rows, outgoing, *sizes, group=world.loader_group)
-        size = 4 * (len(ids) - sizes[1][world.rank]) + 8 * (world.size - 1)
+        dist.all_to_all_single(rows, outgoing, *sizes, group=self._loader_group)
+        size = 4 * (len(ids) - sizes[1][self._rank]) + 8 * (self._size - 1)
         return Request(rows.long(), *sizes, by_owner, _inverse(by_owner)), size
 
     def narrow(self, request: Request, needed: Tensor) -> Request:
@@ -103,7 +103,7 @@ class Router:
         incoming = values.new_empty(sum(back), *values.shape[1:])
         work = dist.all_to_all_single(incoming, values, back, out, async_op=True)
         row_bytes = values.element_size() * math.prod(values.shape[1:])
-        self.bytes_sent += row_bytes * (sum(out) - out[self._world.rank])
+        self.bytes_sent += row_bytes * (sum(out) - out[self._rank])
 
         def arrival() -> Tensor:
             work.wait()

@@ -1,19 +1,21 @@
 """The sharded main and auxiliary tables: fetch rows, then apply their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import KJTList
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.features.initial_rows import InitialRows
-from aefs_rec.parallel.plan import TABLE, RowWiseSharder, meta_collections, plan_tables
+from aefs_rec.parallel.plan import TABLE, SelectiveSharder, meta_collections, plan_tables
 from aefs_rec.parallel.routing import Request, Router, scattering_stride
 from aefs_rec.parallel.world import World
 
@@ -22,44 +24,39 @@ INIT_BLOCK = 1 << 14
 FEWEST_ROWS = 4096  # so that every rank owns some, however small the data
 
 
-class Tables:
-    """One `EmbeddingBagCollection` for each width, all cut into the same ranges of rows."""
+class ShardedRows:
+    """One sharded collection for each width, all cut into the same ranges of rows."""
 
     def __init__(
-        self, rows: int, widths: dict[str, int], config: TrainConfig, world: World
+        self,
+        collections: nn.ModuleDict,
+        widths: dict[str, int],
+        loader_group: dist.ProcessGroup,
+        wire_dtype: torch.dtype = torch.float32,
     ) -> None:
-        rows = max(rows, FEWEST_ROWS)
-        self.rows, self.widths, self._world = rows, widths, world
-        self.wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
-        plan = plan_tables(rows, widths, config, world)
-        self.sharded = DistributedModelParallel(
-            meta_collections(rows, widths),
-            device=world.device,
-            plan=plan,
-            sharders=[RowWiseSharder(config)],
-            init_data_parallel=False,
-        )
-        shards = plan.get_plan_for_module("main")[TABLE].sharding_spec.shards
+        self._collections: Any = collections
+        self.widths, self.wire_dtype = widths, wire_dtype
+        shards = self._collections["main"].module_sharding_plan[TABLE].sharding_spec.shards
         starts = [shard.shard_offsets[0] for shard in shards]
-        self.first_row = starts[world.rank]
-        self.router = Router(world, rows, starts)
-        self._initialise(config)
+        self.rows = sum(shard.shard_sizes[0] for shard in shards)
+        self.first_row = starts[loader_group.rank()]
+        self.router = Router(loader_group, self.rows, starts)
 
     def shard(self, name: str) -> Tensor:
         """This rank's rows of one table, in place."""
-        return self.sharded.module[name].embedding_bags[TABLE].weight.data
+        return self._collections[name].embedding_bags[TABLE].weight.data
 
-    def state(self) -> dict[str, Any]:
-        """The weights, in place, as `torch.distributed.checkpoint` takes them."""
-        return dict(self.sharded.state_dict())
-
-    def optimizer_state(self) -> dict[str, Any]:
-        return self.sharded.fused_optimizer.state_dict()["state"]
+    def blocks(self, name: str) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
+        """This rank's rows, in place and a few at a time, with their ids."""
+        inverse, first = pow(scattering_stride(self.rows), -1, self.rows), self.first_row
+        for block in self.shard(name).split(INIT_BLOCK):
+            yield np.arange(first, first + len(block)) * inverse % self.rows, block
+            first += len(block)
 
     def fetch(self, name: str, request: Request) -> "Fetch":
         """Read this shard's part of a request and start sending it. Collective."""
         count = len(request.local_rows)
-        offsets = torch.arange(count + 1, device=self._world.device)
+        offsets = torch.arange(count + 1, device=request.local_rows.device)
         bags = KeyedJaggedTensor(
             [TABLE],
             request.local_rows,
@@ -69,22 +66,41 @@ class Tables:
             length_per_key=[count],
             offset_per_key=[0, count],
         )
-        collection = self.sharded.module[name]
+        collection = self._collections[name]
         if count:
             (owned,) = collection.compute(collection.create_context(), KJTList([bags]))
         else:
             owned = self.shard(name)[:0]
         return Fetch(self, request, owned, self.widths[name])
 
-    def _initialise(self, config: TrainConfig) -> None:
-        """A row's value follows from its id, and so not from the number of ranks."""
-        inverse = pow(scattering_stride(self.rows), -1, self.rows)
-        for name, initial in initial_rows(self.rows, self.widths, config).items():
-            first = self.first_row
-            for block in self.shard(name).split(INIT_BLOCK):
-                ids = np.arange(first, first + len(block)) * inverse % self.rows
+
+class Tables(ShardedRows):
+    """The trainer's own tables: planned, sharded and initialised."""
+
+    def __init__(
+        self, rows: int, widths: dict[str, int], config: TrainConfig, world: World
+    ) -> None:
+        rows = max(rows, FEWEST_ROWS)
+        self.sharded = DistributedModelParallel(
+            meta_collections(rows, widths),
+            device=world.device,
+            plan=plan_tables(rows, widths, config, world),
+            sharders=[SelectiveSharder.of(config)],
+            init_data_parallel=False,
+        )
+        wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
+        super().__init__(self.sharded.module, widths, world.loader_group, wire_dtype)
+        # A row's value follows from its id, and so not from the number of ranks.
+        for name, initial in initial_rows(rows, widths, config).items():
+            for ids, block in self.blocks(name):
                 block.zero_()[:, : initial.width] = torch.from_numpy(initial(ids))
-                first += len(block)
+
+    def state(self) -> dict[str, Any]:
+        """The weights, in place, as `torch.distributed.checkpoint` takes them."""
+        return dict(self.sharded.state_dict())
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return self.sharded.fused_optimizer.state_dict()["state"]
 
 
 def initial_rows(rows: int, widths: dict[str, int], config: TrainConfig) -> dict[str, InitialRows]:
@@ -100,7 +116,7 @@ def initial_rows(rows: int, widths: dict[str, int], config: TrainConfig) -> dict
 class Fetch:
     """Rows on their way to this rank. Their table changes only when asked to."""
 
-    def __init__(self, tables: Tables, request: Request, owned: Tensor, width: int) -> None:
+    def __init__(self, tables: ShardedRows, request: Request, owned: Tensor, width: int) -> None:
         self._tables, self._request, self._owned, self._width = tables, request, owned, width
         outgoing = owned.detach()[:, :width].to(tables.wire_dtype).contiguous()
         self._arrival = tables.router.answer(request, outgoing)

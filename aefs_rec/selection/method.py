@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from aefs_rec.backbones import BACKBONES
+from aefs_rec.backbones import build_backbone
 from aefs_rec.backbones.layers import Parts, Shape
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.batch import Batch
@@ -58,7 +58,7 @@ class Method(nn.Module):
         self.clock = Clock()
         self.table_widths = {"main": config.dim} | ({"aux": config.aux_dim} if aux else {})
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
-        self.backbone = BACKBONES[config.backbone](Shape(len(schema), widths), config)
+        self.backbone = build_backbone(config.backbone, Shape(len(schema), widths), config)
         self.register_buffer("prior", torch.zeros(()))
         self.register_buffer("shift", torch.zeros(()))  # fitted at validation; never in training
 

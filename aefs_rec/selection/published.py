@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from aefs_rec.backbones import BACKBONES
+from aefs_rec.backbones import build_backbone
 from aefs_rec.backbones.layers import BatchNorm, Shape, xavier_linear
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.batch import Batch
@@ -26,8 +26,8 @@ class Published(Pretrained):
         fields, width = len(schema), config.aux_dim
         self.quota = TopK(schema, config)
         self.controller = CONTROLLERS[config.controller](fields, width, config.dropout)
-        self.aux_backbone = BACKBONES[config.aux_backbone or config.backbone](
-            Shape(fields, (width,)), config
+        self.aux_backbone = build_backbone(
+            config.aux_backbone or config.backbone, Shape(fields, (width,)), config
         )
         self.widen = xavier_linear(width, config.dim)
         self.aux_norm = BatchNorm(width) if config.batch_norm else nn.Identity()

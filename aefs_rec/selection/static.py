@@ -15,7 +15,7 @@ from aefs_rec.ranks import sum_over_ranks
 from aefs_rec.selection.at_random import AtRandom
 from aefs_rec.selection.method import Choice
 
-TINY = 1e-12
+TINY = 1e-24
 WARMUP_TEMPERATURE = 1.0
 
 
@@ -62,14 +62,14 @@ class Static(AtRandom):
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        if self.measuring:
-            assert choice.mask is not None
-            anchor = (
-                choice.scores if choice.scores is not None else torch.zeros((), requires_grad=True)
-            )
-            gates = _Gates.apply(anchor, choice.mask, partial(self.learn, choice))
-            main = main.scaled(gates)
-        return super().forward(batch, choice, main, aux)
+        return super().forward(batch, choice, self.watched(main, choice), aux)
+
+    def watched(self, main: Vectors, choice: Choice) -> Vectors:
+        """The same vectors. When it is time to measure, their gradient comes to `learn`."""
+        if not self.measuring:
+            return main
+        anchor = torch.zeros((), requires_grad=True) if choice.scores is None else choice.scores
+        return main.scaled(_Gates.apply(anchor, choice.mask, partial(self.learn, choice)))
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor | None:
         """Take in the selected slots' gains; returns the gradient for the choice's scores."""

@@ -10,19 +10,18 @@ from torch import Tensor
 
 from aefs_rec.config.run import Config
 from aefs_rec.embedding.batch import Batch
-from aefs_rec.embedding.lookup import Lookup
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.measure.phases import Phases
 from aefs_rec.parallel.dense import DenseOptimizer, take_gradient
-from aefs_rec.parallel.routing import Request
 from aefs_rec.parallel.tables import Fetch, Tables
 from aefs_rec.parallel.world import World
 from aefs_rec.selection import METHODS
 from aefs_rec.selection.method import Choice, summed_log_loss
 from aefs_rec.training.loader import Loaded, Loader
+from aefs_rec.training.selecting import Selected, select
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,6 @@ class Scored:
     block: Block
     logits: Tensor
     choice: Choice
-
-
-@dataclass(frozen=True)
-class _Selected:
-    loaded: Loaded
-    choice: Choice
-    lookup: Lookup
-    request: Request
-    """`lookup` and `request` are narrowed to the chosen slots."""
-    aux: Tensor | None
-    fetched: list[tuple[Fetch, Tensor]]
 
 
 class Pipeline:
@@ -129,27 +117,16 @@ class Pipeline:
                 return
             yield loaded
 
-    def _select(self, loaded: Loaded) -> _Selected:
-        lookup, request, aux, fetched = loaded.batch.lookup, loaded.request, None, []
-        if "aux" in self.tables.widths:
-            with self.phases("auxiliary lookup"):
-                fetch = self.tables.fetch("aux", request)
-                rows = fetch.wait()
-                aux, fetched = lookup.embed(rows).dense(), [(fetch, rows)]
-        with self.phases("selection"):
-            choice = self.method.choose(loaded.batch, aux)
-            if choice.mask is not None:
-                lookup, needed = lookup.keep(choice.mask)
-                request = self.tables.router.narrow(request, needed)
-        return _Selected(loaded, choice, lookup, request, aux, fetched)
+    def _select(self, loaded: Loaded) -> Selected:
+        return select(loaded, self.method, self.tables, self.phases)
 
-    def _forward(self, selected: _Selected, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _forward(self, selected: Selected, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         reduced = self.config.train.precision == "bfloat16"
         main = selected.lookup.embed(self.method.gate_rows(rows, selected.loaded.ids))
         with torch.autocast(self.world.device.type, torch.bfloat16, enabled=reduced):
             return self.method(selected.loaded.batch, selected.choice, main, selected.aux)
 
-    def _update(self, selected: _Selected, main: Fetch, sent_before: int) -> Step:
+    def _update(self, selected: Selected, main: Fetch, sent_before: int) -> Step:
         batch, index = selected.loaded.batch, self.method.clock.step
         with self.phases("main lookup"):
             rows = main.wait()

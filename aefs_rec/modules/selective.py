@@ -1,0 +1,159 @@
+"""AEFS in the place of an `EmbeddingBagCollection`."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
+
+from aefs_rec.config.run import Config
+from aefs_rec.features.block import Block
+from aefs_rec.measure.phases import Phases
+from aefs_rec.modules.keyed import KeyedInput
+from aefs_rec.parallel.plan import JointTable, meta_collections
+from aefs_rec.parallel.tables import FEWEST_ROWS, Fetch, ShardedRows
+from aefs_rec.selection.adaptive import Adaptive
+from aefs_rec.selection.method import Clock
+from aefs_rec.training.loader import Loaded, Loader
+from aefs_rec.training.selecting import select
+
+T = TypeVar("T")
+
+
+class SelectiveEmbeddingBagCollection(nn.Module):
+    """Looks up each sample's most useful features in wide tables, and all in narrow ones.
+
+    A feature's embedding is its wide row, or zero if it was skipped, with its narrow row added to
+    the first columns. Shard it with `SelectiveSharder`. The controller learns from whatever loss
+    is propagated back through the output, so there is no other loss to add.
+    """
+
+    steps: Tensor
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingBagConfig],
+        *,
+        keep: float = 0.5,
+        budget: float | None = None,
+        pinned: Collection[str] = (),
+        single_valued: Collection[str] = (),
+        aux_dim: int = 4,
+        warmup_steps: int = 200,
+    ) -> None:
+        super().__init__()
+        self._configs, self._input = list(tables), KeyedInput(tables, single_valued)
+        dim = tables[0].embedding_dim
+        if aux_dim > dim:
+            raise ValueError(f"aux_dim is {aux_dim}, but the tables are only {dim} wide.")
+        settings = {"keep": keep, "budget": budget, "pinned": list(pinned), "dim": dim}
+        settings |= {"aux_dim": aux_dim, "warmup_steps": warmup_steps}
+        config = Config().updated({"model": settings | {"backbone": "torch.nn:Identity"}}).model
+        self.method = Adaptive(self._input.schema, config)
+        rows = max(self._input.schema.total_rows, FEWEST_ROWS)
+        self.tables = meta_collections(rows, self.method.table_widths)
+        self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
+        self.selected: dict[str, Tensor] = {}
+        """For each feature, which samples of the last batch selected it."""
+        self._ready: Loaded | None = None
+
+    def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
+        return self._configs
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """Collective."""
+        loaded, self._ready = self._ready, None
+        if loaded is None:
+            (loaded,) = self._load(iter([self._input(features)]))
+        elif len(loaded.batch) != features.stride():
+            raise ValueError("These features are not those of the batch that prefetch() gave.")
+        learning = self.training and torch.is_grad_enabled()
+        self.method.train(learning)
+        self.method.clock = Clock(step=int(self.steps))
+        self.steps += learning
+
+        selected = select(loaded, self.method, self._rows, Phases())
+        assert selected.aux is not None and selected.choice.mask is not None
+        main = self._rows.fetch("main", selected.request)
+        rows, aux = main.wait(), selected.aux
+        if torch.is_grad_enabled():
+            _update_in_backward([(main, rows), *selected.fetched])
+            # DDP wants a gradient for every weight at every step; the controller learns at few.
+            aux = aux + 0 * sum(weight.sum() for weight in self.method.parameters())
+        wide = self.method.watched(selected.lookup.embed(rows), selected.choice).dense()
+        narrow, rest = wide.tensor_split([aux.shape[2]], dim=2)
+        names = self._input.schema.names
+        self.selected = dict(zip(names, selected.choice.mask.unbind(1), strict=True))
+        values = torch.cat([narrow + aux, rest], 2).flatten(1)
+        return KeyedTensor(names, [wide.shape[2]] * len(names), values)
+
+    def prefetch(
+        self, batches: Iterable[T], features: Callable[[T], KeyedJaggedTensor]
+    ) -> Iterator[T]:
+        """Yield `batches`, having removed their duplicate ids and sent them ahead, on a thread.
+
+        Call the module once on each batch. Every rank must take the same number of batches.
+        """
+        waiting: deque[T] = deque()
+
+        def blocks() -> Iterator[Block]:
+            for batch in batches:
+                waiting.append(batch)
+                yield self._input(features(batch))
+
+        try:
+            for loaded in self._load(blocks()):
+                self._ready = loaded
+                yield waiting.popleft()
+        finally:
+            self._ready = None
+
+    def start_from(self, trained: EmbeddingBagCollection) -> None:
+        """Take an unsharded collection's weights as the wide rows, and clear the narrow ones."""
+        schema = self._input.schema
+        firsts = {
+            field.table: at for field, at in zip(schema.fields, schema.first_rows, strict=True)
+        }
+        sources = {table: trained.embedding_bags[table].weight.detach() for table in firsts}
+        for table, weight in sources.items():
+            if weight.shape != (wanted := (schema.tables[table], self._rows.widths["main"])):
+                raise ValueError(f"Table {table} is {tuple(weight.shape)}, not {wanted}.")
+        self._rows.shard("aux").zero_()
+        for ids, block in self._rows.blocks("main"):
+            for table, weight in sources.items():
+                local = torch.from_numpy(ids - firsts[table])
+                inside = (local >= 0) & (local < len(weight))
+                block[inside, : weight.shape[1]] = weight[local[inside]].to(block)
+
+    @cached_property
+    def _rows(self) -> ShardedRows:
+        if isinstance(self.tables["main"], JointTable):
+            raise RuntimeError("Wrap the model in DistributedModelParallel with SelectiveSharder.")
+        return ShardedRows(self.tables, self.method.table_widths, dist.new_group(backend="gloo"))
+
+    @cached_property
+    def _load(self) -> Loader:
+        """One thread sends every batch's ids, so a validation may interrupt a prefetched epoch."""
+        rows = self._rows
+        return Loader(self._input.schema, rows.router, rows.shard("main").device, ahead=True)
+
+
+def _update_in_backward(fetched: list[tuple[Fetch, Tensor]]) -> None:
+    """As TorchRec does: the fused optimizers run during backward, on the mean over the ranks."""
+    fetches, leaves = zip(*fetched, strict=True)
+
+    def update(gradients: Sequence[Tensor | None]) -> None:
+        handle.remove()  # the hook and the leaves hold each other
+        arrivals = [
+            fetch.send_gradient(gradient / dist.get_world_size())
+            for fetch, gradient in zip(fetches, gradients, strict=True)
+            if gradient is not None
+        ]
+        for arrival in arrivals:
+            arrival()
+
+    handle = torch.autograd.graph.register_multi_grad_hook(leaves, update)
