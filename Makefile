@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 # TorchX starts whichever torchrun is on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: setup train test test-faults lint dist
+.PHONY: setup train test test-faults lint dist gpu-check
 
 setup: $(READY)
 
@@ -22,6 +22,13 @@ test: $(READY)
 
 test-faults: $(READY)
 	$(BIN)/pytest -m faults
+
+GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
+
+gpu-check: $(READY)
+	@test $(GPUS) -gt 0 || { echo "torch sees no GPU."; exit 1; }
+	AEFS_TEST_DEVICE=cuda $(BIN)/pytest tests/parallel tests/backbones tests/modules
+	$(BIN)/python -m benchmarks.speed --ranks $(sort 1 $(GPUS)) --out runs/gpu-check
 
 lint: $(READY)
 	$(BIN)/ruff check .

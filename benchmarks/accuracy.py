@@ -81,7 +81,7 @@ def run(world: World, name: str, data: Prepared, variant: dict, seed: int) -> di
     constants = {key: value for key, value in variant.items() if "." in key}
     model = {key: value for key, value in variant.items() if key not in constants}
     config = load_config().updated({"model": model, "train": {"seed": seed}})
-    config = config.updated({"data": {"path": name}})
+    config = config.updated({"data": {"path": name}})  # or it passes for the built-in log
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for constant, value in constants.items():
             stack.enter_context(patch(constant, value))

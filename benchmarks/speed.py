@@ -86,7 +86,7 @@ def main() -> None:
         return
     for ranks in flags.ranks:
         threads = max(1, len(os.sched_getaffinity(0)) // ranks)
-        launcher = ["torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+        launcher = ["aefs_rec.launcher", "--nnodes=1", f"--nproc-per-node={ranks}"]
         subprocess.run(
             [sys.executable, "-m", *launcher, "-m", "--", "benchmarks.speed", *sys.argv[1:]],
             env=os.environ | {"OMP_NUM_THREADS": str(threads)},

@@ -78,15 +78,17 @@ def collection(schema: Schema, width: int) -> EmbeddingBagCollection:
 
 
 class FusedSharder(EmbeddingBagCollectionSharder):
-    """Any placement that keeps the fused optimizer and each row whole, and so the same update."""
+    """Any placement that keeps the fused optimizer, for a loop that has no other for tables."""
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
         allowed = ("table_wise", "row_wise", "table_row_wise")
         return [kind for kind in super().sharding_types(compute_device_type) if kind in allowed]
 
 
-def shard(module: nn.Module, config: Config, world: World, **options) -> DistributedModelParallel:
-    sharders = [FusedSharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
+def shard(
+    module: nn.Module, config: Config, world: World, sharder: type, **options
+) -> DistributedModelParallel:
+    sharders = [sharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
     planner = EmbeddingShardingPlanner(
         Topology(world.size, world.device.type, local_world_size=world.local_size),
         batch_size=config.train.batch_size // world.size,
@@ -132,9 +134,9 @@ class Stock:
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
         self.method = model.head.method
-        self.model = shard(model, config, world)
+        self.model = shard(model, config, world, EmbeddingBagCollectionSharder)
         dense = [
-            weight for _, weight in in_backward_optimizer_filter(self.method.named_parameters())
+            weight for _, weight in in_backward_optimizer_filter(self.model.named_parameters())
         ]
         adam = torch.optim.Adam(dense, lr=config.train.learning_rate, fused=True)
         self.pipeline = TrainPipelineSparseDist(self.model, adam, world.device)
@@ -164,7 +166,7 @@ class EmptyBags:
         self.method = METHODS["aefs"](schema, config.model).to(world.device)
         widths = self.method.table_widths
         tables = nn.ModuleDict({name: collection(schema, width) for name, width in widths.items()})
-        self.tables = shard(tables, config, world, init_data_parallel=False).module
+        self.tables = shard(tables, config, world, FusedSharder, init_data_parallel=False).module
         self.optimizer = DenseOptimizer(self.method, config.train, world)
 
     def train(self, blocks: Iterator[Block]) -> Iterator[None]:

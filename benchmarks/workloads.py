@@ -32,7 +32,7 @@ class Workload:
     hidden: tuple[int, ...]
     lengths: tuple[int, ...] = ()
     keep: float = 0.5
-    """Share of the fields or, with lists, of the cost."""
+    budget: float | None = None
     skew: float = 1.1
     batch_size: int = 2048
     """Rows per rank."""
@@ -46,7 +46,7 @@ class Workload:
             "hidden": self.hidden,
             "backbone": self.backbone,
         }
-        model["budget" if self.lengths else "keep"] = self.keep
+        model |= {"keep": self.keep, "budget": self.budget}
         train = train | {"batch_size": self.batch_size * ranks}
         return Config().updated({"model": model, "train": train})
 
@@ -74,6 +74,6 @@ WORKLOADS = {
     "paper": Workload(CRITEO, 32, (16, 8)),
     "standard": Workload(CRITEO, 32, (400, 400, 400)),
     "wide": Workload(CRITEO, 128, (256, 128)),
-    "multi-hot": Workload(MLPERF, 128, (256, 128), MLPERF_LENGTHS),
+    "multi-hot": Workload(MLPERF, 128, (256, 128), MLPERF_LENGTHS, budget=0.5),
     "300-fields": Workload((CRITEO * 8)[:300], 32, (256, 128)),
 }

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import KJTList
@@ -29,12 +29,12 @@ class ShardedRows:
 
     def __init__(
         self,
-        collections: nn.ModuleDict,
+        collections: Any,
         widths: dict[str, int],
         loader_group: dist.ProcessGroup,
         wire_dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._collections: Any = collections
+        self._collections = collections
         self.widths, self.wire_dtype = widths, wire_dtype
         shards = self._collections["main"].module_sharding_plan[TABLE].sharding_spec.shards
         starts = [shard.shard_offsets[0] for shard in shards]
