@@ -42,12 +42,13 @@ def test_use_aefs_where_each_row_needs_the_wide_row_of_another_field(tmp_path):
     is_song, slot, item = random.integers([2, 16, 24], size=(rows, 3)).T
     logits = 3 * random.normal(size=(2, 16, 24))[is_song, slot, item]
     columns = {"film": np.where(is_song, -1, item), "song": np.where(is_song, item, -1)}
-    columns |= {f"noise_{number}": random.integers(50, size=rows) for number in range(3)}
+    columns |= {f"noise_{number}": random.integers(16, size=rows) for number in range(3)}
     columns |= {"is_song": is_song, "slot": slot, "click": random.logistic(size=rows) < logits}
     pq.write_table(pa.table(columns), tmp_path / "log.parquet")
     data = DataConfig(str(tmp_path / "log.parquet"), label="click")
-    model = {"keep": 0.3, "pinned": ["slot"], "warmup_steps": 160}
-    assert verdict_on(data, tmp_path, 0.02, model, {"epochs": 4}).answer == "aefs"
+    model = {"aux_dim": 4, "keep": 0.3, "pinned": ["slot"], "warmup_steps": 160}
+    train = {"epochs": 4, "learning_rate": 0.003}
+    assert verdict_on(data, tmp_path, 0.01, model, train).answer == "aefs"
 
 
 def test_keep_everything_where_every_row_needs_every_wide_row(tmp_path):
