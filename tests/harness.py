@@ -48,6 +48,13 @@ def _rank(folder, rank, size, function, arguments):
         Path(folder, str(rank)).write_bytes(pickle.dumps(function(world, *arguments)))
 
 
+def apart(function, *arguments, timeout=180):
+    """Call `function` in a process of its own, which has joined no job."""
+    process = _context.Process(target=function, args=arguments)
+    _run_all([process], timeout)
+    assert process.exitcode == 0
+
+
 def aefs(*arguments, timeout=180):
     """Run the `aefs` command in a process of its own."""
     arguments = [str(argument) for argument in arguments]

@@ -76,7 +76,7 @@ def _variation(selection: Selection, model: ModelConfig) -> str:
         text += " The selection hardly varies, so --model.method static should do as well."
     if selection.unused:
         names = ", ".join(selection.unused)
-        if model.fill:
+        if model.fills:
             text += (
                 f" These columns need no main table: {names}. They still count through their "
                 "auxiliary rows; --model.method static --model.fill false measures dropping them."

@@ -7,14 +7,13 @@ import msgspec
 from msgspec import Meta
 
 from aefs_rec.config.data import Format, Text
-from aefs_rec.config.model import BackboneName, MethodName, Width
+from aefs_rec.config.methods import ComparedMethod
+from aefs_rec.config.model import BackboneName, Width
 from aefs_rec.config.run import Settings, read_settings
 from aefs_rec.config.section import Section, Share
 from aefs_rec.config.training import Seed
 from aefs_rec.errors import UserError
 
-ComparedMethod = Literal[MethodName, "narrow"]
-"""`narrow` is `none` at the width that looks up as many values for a sample as AEFS does."""
 CostName = Literal["bytes", "time", "memory"]
 
 

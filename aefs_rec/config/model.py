@@ -4,23 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from aefs_rec.config.methods import MethodName
 from aefs_rec.config.section import Count, Positive, Section, Share, Weight
 
-MethodName = Literal[
-    "aefs",
-    "none",
-    "static",
-    "random",
-    "adafs",
-    "adafs-soft",
-    "mvfs",
-    "autofield",
-    "autofss",
-    "optfs",
-    "lpfs",
-    "shark",
-    "sfs",
-]
 ControllerName = Literal["gain", "adafs", "mvfs"]
 BackboneName = Annotated[str, Meta(pattern=r"^(mlp|deepfm|dcn|dcnv2|fm|autoint|[\w.]+:\w+)$")]
 # FBGEMM's kernels take rows of up to 2,048 values.
@@ -81,3 +67,9 @@ class ModelConfig(Section, frozen=True):
     """optfs: the gates' inverse temperature in the last epoch of the search."""
     optfs_rewind_epoch: Count = 1
     """optfs: retraining starts from the weights after this many epochs of the search."""
+
+    @property
+    def fills(self) -> bool:
+        """Whether a skipped field still reaches the backbone, through its auxiliary row."""
+        default_aefs = self.method == "aefs" and self.controller == "gain"
+        return self.fill and (default_aefs or self.method in ("static", "random"))

@@ -119,6 +119,7 @@ def build(
     manifest = Manifest(
         {split: output.rows for split, output in outputs.items()},
         float(outputs["train"].class_weights[1] / outputs["train"].class_weights.sum()),
+        float(outputs["train"].class_weights.sum() / outputs["train"].rows),
         _fingerprint(encoder, outputs),
         assumptions + _warnings(encoder, sources),
         {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()},

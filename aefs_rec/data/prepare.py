@@ -21,7 +21,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import FORMAT_VERSION, Encoder
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 """Raise it with any change to what preparation writes for the same input and settings."""
 
 

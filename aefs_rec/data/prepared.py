@@ -22,6 +22,7 @@ _READ_BYTES = 4 * 2**20
 class Manifest(msgspec.Struct):
     rows: dict[str, int]
     positive_rate: float
+    mean_weight: float
     fingerprint: str
     assumptions: list[str]
     file_sizes: dict[str, int]
@@ -34,6 +35,7 @@ class Prepared:
         self.schema = encoder.schema
         self.rows = manifest.rows
         self.positive_rate = manifest.positive_rate
+        self.mean_weight = manifest.mean_weight
         self.fingerprint = manifest.fingerprint
         self.assumptions = manifest.assumptions
         self._file_sizes = manifest.file_sizes

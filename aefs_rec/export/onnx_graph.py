@@ -27,7 +27,7 @@ ONE_FILE_BYTES = 2**30
 
 def require_onnx() -> None:
     if not find_spec("onnxscript"):
-        raise UserError("--onnx needs an extra: pip install 'aefs-rec[onnx]'")
+        raise UserError("--onnx needs an extra: in the checkout, pip install '.[onnx]'")
 
 
 def write_onnx(scorer: Scorer, folder: Path) -> None:

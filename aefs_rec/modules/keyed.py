@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
-from aefs_rec.features.block import Block
+from aefs_rec.features.block import Block, ranges
 from aefs_rec.features.schema import Field, Schema
 
 MOST_ROWS = 2**31 - 1
@@ -57,12 +57,11 @@ class KeyedInput:
             if len(ids) and not 0 <= ids.min() <= ids.max() < field.rows:
                 raise ValueError(f"{field.name} has an id outside its {field.rows:,} rows.")
         list_lengths = lengths[singles:].T.astype(np.int32, order="C")
-        sizes = list_lengths.ravel()
-        source = np.repeat(starts[singles:].T.ravel() - (sizes.cumsum() - sizes), sizes)
+        source = ranges(starts[singles:].T.ravel(), list_lengths.ravel())
         return Block(
             ids=values[starts[:singles].T].astype(np.int32, order="C"),
             values=np.empty((samples, 0), np.float32),
             list_lengths=list_lengths,
-            list_ids=values[source + np.arange(len(source))].astype(np.int32),
+            list_ids=values[source].astype(np.int32),
             list_scales=np.where(self._means, 1 / list_lengths.clip(min=1), 1).astype(np.float32),
         )

@@ -7,7 +7,8 @@ from aefs_rec.backbones.layers import xavier_linear
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.batch import Batch
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.method import Choice
+from aefs_rec.selection.method import Choice, Method
+from aefs_rec.selection.published import Published
 from aefs_rec.selection.static import Static
 
 HIDDEN = 64
@@ -47,3 +48,8 @@ class Adaptive(Static):
         ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
         # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.
         return (choice.scores.exp().clamp(max=GAIN_CLIP) - ratios) * choice.mask
+
+
+def with_controller(schema: Schema, config: ModelConfig) -> Method:
+    """AEFS with our controller, or as published."""
+    return (Adaptive if config.controller == "gain" else Published)(schema, config)

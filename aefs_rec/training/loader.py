@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,6 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if hasattr(value, "__dataclass_fields__"):
-        return type(value)(
-            **{name: map_tensors(item, change) for name, item in vars(value).items()}
-        )
+        items = {field.name: getattr(value, field.name) for field in fields(value)}
+        return replace(value, **{name: map_tensors(item, change) for name, item in items.items()})
     return value

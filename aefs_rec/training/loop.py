@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -46,14 +47,17 @@ def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iter
     assert settings.batch_size is not None
     first_epoch, done = divmod(first_step, math.ceil(data.rows["train"] / settings.batch_size))
     for epoch in count(first_epoch):
-        yield from data.batches(
+        for block in data.batches(
             "train",
             settings.batch_size,
             rank=world.rank,
             world_size=world.size,
             shuffle_seed=settings.seed << 20 | epoch,
             start_row=done * settings.batch_size if epoch == first_epoch else 0,
-        )
+        ):
+            # The optimizers' settings are for weights of about 1, whatever unit the user's are in.
+            weights = None if block.weights is None else block.weights / data.mean_weight
+            yield replace(block, weights=weights)
 
 
 class Trainer:

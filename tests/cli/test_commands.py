@@ -138,3 +138,17 @@ def test_mistakes_exit_2_with_one_message(run, files, tmp_path):
         assert "Traceback" not in done.stderr
     assert metrics(run)["steps"] == 62
     assert [path.name for path in tmp_path.iterdir()] == ["other.parquet"]
+
+
+def test_sample_weights_count_by_their_ratios_alone(files, tmp_path):
+    table, results = pq.read_table(files / "train.parquet"), []
+    for name, unit in (("large", 2.0**20), ("small", 2.0**-20)):
+        weights = unit * (1 + 3 * table["click"].to_numpy())
+        pq.write_table(table.append_column("weight", [weights]), tmp_path / f"{name}.parquet")
+        flags = ["--data.path", tmp_path / f"{name}.parquet", "--data.weight", "weight"]
+        flags += ["--train.calibrate", "false", "--out", tmp_path / name]
+        assert aefs("train", *train_flags(files), *flags).returncode == 0
+        results.append(metrics(tmp_path / name)["test"])
+    assert results[0] == pytest.approx(results[1], abs=1e-4)
+    assert results[0]["auc"] > 0.7
+    assert results[0]["calibration"] > 1.3  # the test rows have no weights, and clicks weighed more

@@ -1,0 +1,109 @@
+"""The docs' `aefs` commands and Python snippets, run on a small log."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from aefs_rec.cli.main import main
+from aefs_rec.config.run import Config
+from tests.harness import ROOT, apart
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+CONFIG = '[data]\npath = "logs/"\nlabel = "click"\n[train]\nmax_steps = 12\n'
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return [text for kind, text in found if kind == language]
+
+
+def commands(page):
+    """But for the paper's tables, which take the full data and have a test of their own."""
+    lines = "".join(blocks(page, "")).splitlines()
+    return [line for line in lines if line.startswith("aefs ") and "configs/paper" not in line]
+
+
+def log(seed, rows=800):
+    generator = np.random.default_rng(seed)
+    user, item = generator.integers(50, size=rows), generator.integers(30, size=rows)
+    return pd.DataFrame(
+        {
+            "click": generator.random(rows) < 0.2 + 0.5 * (item % 2),
+            "user": user,
+            "item": [f"a{one}" for one in item],
+            "price": item + 0.5,
+            "tags": [["new", "red"][: one % 3] for one in item],
+            "country": np.array(["fr", "de"])[user % 2],
+        }
+    )
+
+
+def type_commands(folder, lines):
+    os.chdir(folder)
+    for line in lines:
+        _, *words = shlex.split(line, comments=True)
+        with ExitStack() as stack:
+            if ">" in words:
+                *words, _, target = words
+                stack.enter_context(redirect_stdout(stack.enter_context(Path(target).open("w"))))
+            short = ["--seeds", "0", "--train.max-steps", "4"] if words[0] == "compare" else []
+            main(words + short)
+
+
+def follow(folder, page):
+    import onnxruntime
+
+    type_commands(folder, commands(page))
+    frame = log(2, 5).assign(genres="Drama|War")
+    names = {"frame": frame, "rows": frame, "onnxruntime": onnxruntime}
+    for snippet in blocks(page, "python"):
+        exec(snippet, names)
+        if "class Bilinear" in snippet:
+            Path("my_models.py").write_text(snippet)
+            sys.path.append(str(folder))
+            own = "aefs train --config day1.toml --model.backbone my_models:Bilinear --out own"
+            type_commands(folder, [own, "aefs evaluate own day2.parquet"])
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    (folder / "logs").mkdir()
+    log(0).to_parquet(folder / "logs/part.parquet")
+    log(1).to_parquet(folder / "day2.parquet")
+    log(2).assign(request_id=range(800)).to_parquet(folder / "new.parquet")
+    for name in ("clicks.toml", "day1.toml"):
+        (folder / name).write_text(CONFIG)
+    apart(type_commands, folder, ["aefs train --config clicks.toml --out RUN"])
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if commands(page) or blocks(page, "python")],
+    ids=lambda p: p.name,
+)
+def test_a_page_can_be_followed(page, workplace, tmp_path):
+    apart(follow, shutil.copytree(workplace, tmp_path / "copy"), page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_and_settings_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+    for section, key in re.findall(r"(?:`|--)(data|model|train)\.([a-z_-]+)", text):
+        if key not in ("py", "txt", "json", "onnx"):
+            assert hasattr(getattr(Config(), section), key.replace("-", "_")), key
