@@ -1,7 +1,9 @@
 """TorchX's `dist.ddp`, taking the script as its first argument and with defaults that fit."""
 
+import shlex
 import socket
 import sys
+from pathlib import Path
 from typing import Dict, List, Optional  # noqa: UP035
 
 import torchx
@@ -81,6 +83,8 @@ def ddp(
     )
     # The local scheduler never retries, so torchrun does; a cluster's also replaces lost hosts.
     launcher = f"exec python3 -m aefs_rec.launcher --max_restarts {max_retries}"
+    if sys.prefix != sys.base_prefix:  # torchx may be run from an environment that is not active
+        launcher = f'PATH={shlex.quote(str(Path(sys.executable).parent))}:"$$PATH" {launcher}'
     (role,) = app.roles
     role.args[-1] = launcher + role.args[-1].removeprefix("torchrun")
     return app

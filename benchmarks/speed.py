@@ -40,7 +40,7 @@ class Flags:
     """[train] settings as JSON, such as {"pipeline": "stale"}."""
     rows: int = 262_144
     """Training rows. One epoch comes before the timing, and gives the AUC."""
-    rounds: int = 5
+    rounds: int = 3
     steps: int = 16
     """In each round. AEFS measures its fields once in 16."""
     out: Path = Path("runs/speed")
