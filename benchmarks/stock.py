@@ -37,12 +37,9 @@ class StockBatch(Pipelineable):
 
     @classmethod
     def of(cls, schema: Schema, block: Block, device: torch.device) -> "StockBatch":
-        """A workload field's lists all have one length, which keeps this to a few copies."""
-        rows, singles = block.ids.shape
-        widths = block.list_lengths.max(0, initial=0)
-        lists = np.split(block.list_ids.reshape(rows, widths.sum()), widths.cumsum()[:-1], axis=1)
-        values = np.concatenate([part.ravel() for part in (block.ids.T, *lists)], dtype=np.int64)
-        lengths = np.repeat([1] * singles + widths.tolist(), rows).astype(np.int32)
+        lists = block.list_ids.take(block.by_field())
+        values = np.concatenate([block.ids.T.ravel(), lists], dtype=np.int64)
+        lengths = np.append(np.ones(block.ids.size, np.int32), block.list_lengths.T)
         features = KeyedJaggedTensor.from_lengths_sync(
             schema.names, torch.from_numpy(values), torch.from_numpy(lengths)
         )

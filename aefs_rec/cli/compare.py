@@ -6,7 +6,6 @@ from aefs_rec.cli.flags import ConfigFlags, parse_with_config
 from aefs_rec.cli.main import is_first_rank
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.compare import CompareConfig, ComparedMethod, CostName, load_comparison
-from aefs_rec.config.model import BackboneName
 from aefs_rec.errors import UserError
 
 
@@ -23,7 +22,7 @@ class Flags(ConfigFlags, kw_only=True):
     """Values of model.keep to try."""
     aux_dims: tuple[int, ...] | None = None
     """Values of model.aux-dim to try."""
-    backbones: tuple[BackboneName, ...] | None = None
+    backbones: tuple[str, ...] | None = None
     """Values of model.backbone to try."""
     tolerance: float | None = None
     """The AUC that a cheaper model may lose. Without it, 0.002."""

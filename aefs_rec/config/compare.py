@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from aefs_rec.config.data import Format, Text
 from aefs_rec.config.methods import ComparedMethod
-from aefs_rec.config.model import BackboneName, Width
+from aefs_rec.config.model import Width
 from aefs_rec.config.run import Settings, read_settings
 from aefs_rec.config.section import Section, Share
 from aefs_rec.config.training import Seed
@@ -41,7 +41,7 @@ class CompareConfig(Section, frozen=True):
     seeds: Annotated[tuple[Seed, ...], Meta(min_length=1)] = (0, 1, 2)
     keeps: tuple[Share, ...] = ()
     aux_dims: tuple[Width, ...] = ()
-    backbones: tuple[BackboneName, ...] = ()
+    backbones: tuple[str, ...] = ()
     tolerance: Annotated[float, Meta(ge=0, le=0.5)] = 0.002
     cost: CostName = "bytes"
     reference: str | None = None

@@ -8,7 +8,7 @@ from aefs_rec.config.methods import MethodName
 from aefs_rec.config.section import Count, Positive, Section, Share, Weight
 
 ControllerName = Literal["gain", "adafs", "mvfs"]
-BackboneName = Annotated[str, Meta(pattern=r"^(mlp|deepfm|dcn|dcnv2|fm|autoint|[\w.]+:\w+)$")]
+BACKBONE_NAMES = ("mlp", "deepfm", "dcn", "dcnv2", "fm", "autoint")
 # FBGEMM's kernels take rows of up to 2,048 values.
 Width = Annotated[int, Meta(ge=1, le=2048)]
 Layers = Annotated[tuple[Annotated[int, Meta(ge=1, le=16384)], ...], Meta(min_length=1)]
@@ -21,7 +21,7 @@ class ModelConfig(Section, frozen=True):
     """aefs selects for each sample. none, static and random are controls, the rest baselines."""
     controller: ControllerName = "gain"
     """What scores the fields for AEFS. adafs and mvfs give the published method."""
-    backbone: BackboneName = "deepfm"
+    backbone: str = "deepfm"
     """mlp, deepfm, dcn, dcnv2, fm, autoint, or your own as package.module:Class."""
     dim: Width = 32
     """Width of the main tables."""
@@ -53,7 +53,7 @@ class ModelConfig(Section, frozen=True):
     """Published method: weight of the embedding alignment loss."""
     prediction_alignment: Weight = 1.0
     """Published method: weight of the prediction alignment loss."""
-    aux_backbone: BackboneName | None = None
+    aux_backbone: str | None = None
     """Published method: the auxiliary model's backbone. Without it, the main one's kind."""
     stage: Literal["both", "search"] = "both"
     """Methods that search and then retrain: search trains the searching model only."""
@@ -67,6 +67,12 @@ class ModelConfig(Section, frozen=True):
     """optfs: the gates' inverse temperature in the last epoch of the search."""
     optfs_rewind_epoch: Count = 1
     """optfs: retraining starts from the weights after this many epochs of the search."""
+
+    def __post_init__(self) -> None:
+        for name in (self.backbone, self.aux_backbone):
+            if name is not None and name not in BACKBONE_NAMES and ":" not in name:
+                choices = ", ".join(BACKBONE_NAMES)
+                raise ValueError(f"The backbone {name!r} is not {choices} or package.module:Class")
 
     @property
     def fills(self) -> bool:

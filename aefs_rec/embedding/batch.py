@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aefs_rec.embedding.incidence import Incidence
 from aefs_rec.embedding.lookup import Lookup
-from aefs_rec.features.block import Block, ranges
+from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 
 Keys = NDArray[np.int64]
@@ -71,10 +71,9 @@ class Batcher:
     def _pooling(self, block: Block, single_keys: Keys) -> tuple[Incidence, Keys]:
         """A sum for each distinct single id, and then for each list, field by field."""
         by_sample = block.list_lengths
-        starts = by_sample.cumsum().reshape(by_sample.shape) - by_sample
         lengths = by_sample.T.ravel()
         keys = np.repeat(self._first_keys[self._singles : -1], by_sample.sum(0))
-        keys += block.list_ids.take(ranges(starts.T.ravel(), lengths))
+        keys += block.list_ids.take(block.by_field())
         ones = np.ones(len(single_keys), dtype=np.int32)
         return Incidence.of(np.append(single_keys, keys), np.append(ones, lengths))
 

@@ -54,6 +54,12 @@ class Block:
         """[n + 1]: where each row's values start in `list_ids`."""
         return np.concatenate([[0], np.cumsum(self.list_lengths.sum(axis=1), dtype=np.int64)])
 
+    def by_field(self) -> NDArray[np.int64]:
+        """The positions in `list_ids`, field by field and then row by row."""
+        lengths = self.list_lengths
+        starts = lengths.cumsum().reshape(lengths.shape) - lengths
+        return ranges(starts.T.ravel(), lengths.T.ravel())
+
     def slice(self, start: int, stop: int) -> "Block":
         """Rows `start` to `stop`, as views. Bounds past the end are cut, as in a Python slice."""
         start, stop, _ = slice(start, stop).indices(len(self))

@@ -32,6 +32,7 @@ def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
         ("[model]\nkeep = 1.5", "model.keep"),
         ("[model]\nhidden = []", "model.hidden"),
         ("[train]\nlearning_rate = nan", "train.learning_rate"),
+        ("[model]\nbackbone = 'mpl'", "'mpl' is not mlp"),
         ("model = 3", "model"),
         ("[model", "TOML"),
     ],

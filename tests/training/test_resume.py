@@ -66,7 +66,8 @@ def test_every_row_is_seen_once_an_epoch_while_the_ranks_change(log, tmp_path):
     for size, stop, code in ((2, 8, 143), (3, 30, 143), (1, None, 0)):
         train(size, log, run, sabotage=partial(record_rows, tmp_path, stop), expect=code)
     seen = np.concatenate([np.fromfile(file, np.float32) for file in tmp_path.glob("rows-*")])
-    assert np.array_equal(np.sort(seen), np.repeat(1 + np.arange(runs.ROWS) / 2048, 2))
+    weights = 1 + np.arange(runs.ROWS) / 2048  # one for each row, which training scales to mean 1
+    assert np.sort(seen) == pytest.approx(np.repeat(weights / weights.mean(), 2), abs=1e-6)
     train(1, log, tmp_path / "alone")
     assert metrics(run)["test"] == pytest.approx(metrics(tmp_path / "alone")["test"], abs=2e-3)
 
