@@ -14,6 +14,9 @@ $(READY): setup.cfg setup.py
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
+# The synthetic log's best model comes in its third epoch.
+FLAGS ?= --train.epochs 3
+
 train: $(READY)
 	$(BIN)/torchx run dist.ddp -j 1x2 aefs_rec/train.py $(FLAGS)
 
