@@ -1,14 +1,12 @@
 """A run's best model, read from its files by one process that never holds a whole table."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.distributed.checkpoint import CheckpointException
 
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.subset import FieldSubset
@@ -24,7 +22,7 @@ from aefs_rec.serving.scorer import RowSource, Scorer
 from aefs_rec.training import shard_files
 from aefs_rec.training.job import earlier_encoder, load_data
 from aefs_rec.training.run_folder import RunFolder
-from aefs_rec.training.snapshots import best_model_path, cause_of
+from aefs_rec.training.snapshots import best_model_path, loading
 
 Ids = NDArray[np.int64]
 SAMPLE_IDS = 2_000_000
@@ -37,7 +35,7 @@ class SavedModel:
         self.config, self.encoder = self.folder.config(), self.folder.encoder()
         self.schema, self._path = self.encoder.schema, best_model_path(self.folder)
         self.method = build_method(self.schema, self.config.model, self.config.train.seed)
-        with self._reading():
+        with loading(self._path):
             shard_files.read(self._path, self.method.state_dict(), "dense.")
         places = max(self.schema.total_rows, FEWEST_ROWS)
         initial = initial_rows(places, self.method.table_widths, self.config.train)
@@ -89,20 +87,13 @@ class SavedModel:
 
     def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
         key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
-        with self._reading():
+        with loading(self._path):
             _, pieces = shard_files.stored_pieces(self._path, key)
         for piece in sorted(pieces, key=lambda piece: piece.offsets[0]):
-            with self._reading():
+            with loading(self._path):
                 rows = shard_files.read_piece(self._path, key, piece).numpy()
             for start in range(0, len(rows), INIT_BLOCK):
                 yield piece.offsets[0] + start, rows[start : start + INIT_BLOCK, :width]
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (Exception, CheckpointException) as error:  # damaged files raise all sorts
-            raise UserError(f"Cannot load {self._path}: {cause_of(error)}") from None
 
 
 def sample(blocks: Iterable[Block]) -> list[Block]:

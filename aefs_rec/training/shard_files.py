@@ -1,12 +1,14 @@
 """`torch.distributed.checkpoint`'s files, written in small pieces and read strictly."""
 
+import io
 import math
 import pickle
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -40,7 +42,8 @@ def local_rows(table: ShardedTensor) -> tuple[int, Tensor]:
 
 
 def write(folder: Path, state: dict[str, Any], group: dist.ProcessGroup) -> None:
-    dcp.save(flatten(state), storage_writer=_Writer(folder), planner=_Pieces(), process_group=group)
+    writer = _Writer(folder, per_thread_copy_ahead=0)  # or CPU ranks, too, would open a GPU
+    dcp.save(flatten(state), storage_writer=writer, planner=_Pieces(), process_group=group)
 
 
 def read(folder: Path, state: dict[str, Any], prefix: str = "") -> None:
@@ -118,7 +121,30 @@ class _Writer(dcp.FileSystemWriter):
 class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
-            return _IndexUnpickler(file).load()
+            index = _IndexUnpickler(file).load()
+        for name, stored in index.state_dict_metadata.items():
+            if not _is_covered(stored):
+                raise ValueError(f"its index is damaged at {name}")
+        return index
+
+    def _slice_file(self, file: IO[bytes], sinfo: Any) -> IO[bytes]:
+        """Each piece is a zip archive, whose checksums torch writes but never checks."""
+        piece = io.BytesIO(super()._slice_file(file, sinfo).read())
+        with zipfile.ZipFile(piece) as archive:
+            if archive.testzip() is not None:
+                raise ValueError(f"{sinfo.relative_path} is damaged: a checksum is wrong")
+        piece.seek(0)
+        return piece
+
+
+def _is_covered(stored: dcp.TensorStorageMetadata) -> bool:
+    """Whether the pieces are consecutive ranges of whole rows. torch would leave a gap unfilled."""
+    row = 0
+    for piece in sorted(stored.chunks, key=lambda piece: piece.offsets):
+        if piece.offsets[:1] not in ((), (row,)) or any(piece.offsets[1:]):
+            return False
+        row += math.prod(piece.sizes[:1])
+    return sum(piece.sizes.numel() for piece in stored.chunks) == stored.size.numel()
 
 
 class _IndexUnpickler(pickle.Unpickler):

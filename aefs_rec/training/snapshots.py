@@ -40,7 +40,7 @@ class Snapshots:
         try:
             shard_files.write(partial, state, self._world.host_group)
         except CheckpointException as failure:
-            reported = cause_of(failure)
+            reported = _cause_of(failure)
             cause = self._world.on_first(lambda: _abandon(partial, reported))
             raise cannot_write(self.path(step), cause) from None
 
@@ -74,11 +74,12 @@ class Snapshots:
         """What goes wrong within this, on any rank, is reported on all. No collectives within."""
         problem = None
         try:
-            yield self.path(step)
-        except (Exception, CheckpointException) as error:  # damaged files raise all sorts
-            problem = cause_of(error)
-        for cause in filter(None, self._world.gather(problem)):
-            raise UserError(f"Cannot load {self.path(step)}: {cause}")
+            with loading(self.path(step)):
+                yield self.path(step)
+        except UserError as error:
+            problem = error
+        for first in filter(None, self._world.gather(problem)):
+            raise first
 
     def keep_only(self, steps: Collection[int | None]) -> None:
         def prune() -> None:
@@ -122,7 +123,15 @@ def _step_path(folder: Path, step: int) -> Path:
     return folder / f"step-{step:09d}"
 
 
-def cause_of(error: BaseException) -> str:
+@contextmanager
+def loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, CheckpointException) as error:  # damaged files raise all sorts
+        raise UserError(f"Cannot load {path}: {_cause_of(error)}") from None
+
+
+def _cause_of(error: BaseException) -> str:
     if isinstance(error, CheckpointException):
         error, _ = error.failures[min(error.failures)]
     return str(error).partition("\n")[0] or type(error).__name__

@@ -1,5 +1,6 @@
 """Stopping, resuming, changing the number of ranks, and what a run folder refuses."""
 
+import pickle
 import shutil
 from collections import deque
 from functools import partial
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.checkpoint import FileSystemReader
 
 from aefs_rec.training.pipeline import Pipeline
 from tests import runs
@@ -116,6 +118,21 @@ def truncate(checkpoint):
     shard.write_bytes(shard.read_bytes()[:-100])
 
 
+def flip_a_bit_of_a_table(checkpoint):
+    pieces = FileSystemReader(checkpoint).read_metadata().storage_data
+    piece = next(piece for index, piece in pieces.items() if index.fqn.startswith("tables.main"))
+    content = bytearray((checkpoint / piece.relative_path).read_bytes())
+    content[piece.offset + piece.length // 2] ^= 1
+    (checkpoint / piece.relative_path).write_bytes(content)
+
+
+def drop_a_piece_from_the_index(checkpoint):
+    index = FileSystemReader(checkpoint).read_metadata()
+    max(index.state_dict_metadata.values(), key=lambda tensor: len(tensor.chunks)).chunks.pop()
+    index.storage_meta = None
+    (checkpoint / ".metadata").write_bytes(pickle.dumps(index))
+
+
 def lose_the_best_model(checkpoint):
     shutil.rmtree(checkpoint.parents[1] / "models")
 
@@ -137,6 +154,8 @@ def name_a_function_in_the_index(checkpoint):
     ("damage", "cause"),
     [
         (truncate, "checkpoints/step-"),
+        (flip_a_bit_of_a_table, "a checksum is wrong"),
+        (drop_a_piece_from_the_index, "index is damaged"),
         (lose_the_best_model, "models/step-"),
         (claim_other_data, "other data"),
         (put_in_a_model, "lacks the dense_optimizer"),
