@@ -1,5 +1,6 @@
 """Runs test code on real ranks, and commands in real processes, always with a time-out."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -18,9 +19,17 @@ import psutil
 ROOT = Path(__file__).parents[1]
 DEVICE = os.environ.get("AEFS_TEST_DEVICE", "cpu")
 
-# Forking from a process that has imported TorchRec saves each rank several seconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["aefs_rec.training.job"])
+if DEVICE == "cpu":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or commands would choose this host's GPUs
+    # This saves each rank several seconds. FBGEMM's import starts CUDA, which survives no fork.
+    _context.set_forkserver_preload(["aefs_rec.training.job"])
+
+
+class _Process(_context.Process):
+    def run(self):
+        gc.freeze()  # or each model's gc.collect() would walk through all that was imported
+        super().run()
 
 
 def on_ranks(size, function, *arguments, timeout=180):
@@ -33,7 +42,7 @@ def on_ranks(size, function, *arguments, timeout=180):
             pytest.skip(f"needs {size} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _context.Process(target=_rank, args=(folder, rank, size, function, arguments))
+            _Process(target=_rank, args=(folder, rank, size, function, arguments))
             for rank in range(size)
         ]
         _run_all(ranks, timeout)
@@ -50,7 +59,7 @@ def _rank(folder, rank, size, function, arguments):
 
 def apart(function, *arguments, timeout=180):
     """Call `function` in a process of its own, which has joined no job."""
-    process = _context.Process(target=function, args=arguments)
+    process = _Process(target=function, args=arguments)
     _run_all([process], timeout)
     assert process.exitcode == 0
 
@@ -59,7 +68,7 @@ def aefs(*arguments, timeout=180):
     """Run the `aefs` command in a process of its own."""
     arguments = [str(argument) for argument in arguments]
     with tempfile.TemporaryDirectory() as folder:
-        process = _context.Process(target=_command, args=(folder, arguments))
+        process = _Process(target=_command, args=(folder, arguments))
         _run_all([process], timeout)
         out, err = (Path(folder, name).read_text() for name in ("out", "err"))
     return subprocess.CompletedProcess(arguments, process.exitcode, out, err)
@@ -82,7 +91,7 @@ class Job:
     def __init__(self, size, *arguments, sabotage=None):
         self._folder = tempfile.TemporaryDirectory()
         shared = (Path(self._folder.name), size, [str(one) for one in arguments], sabotage)
-        self.ranks = [_context.Process(target=_job, args=(rank, *shared)) for rank in range(size)]
+        self.ranks = [_Process(target=_job, args=(rank, *shared)) for rank in range(size)]
 
     def __enter__(self):
         for rank in self.ranks:

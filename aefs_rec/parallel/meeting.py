@@ -23,21 +23,21 @@ LEAST_PATIENCE = 60
 
 class Place(msgspec.Struct, frozen=True):
     host: str
-    gpus: str
+    gpus: tuple[str, ...]
+    """The UUIDs of those that it can use. Containers and Slurm steps each number theirs from 0."""
     network: str
     """The same for ranks that share a loopback interface."""
     address: str | None
     """From which this rank reaches rank 0's host."""
 
 
-def meet(url: str | None, timeout: int) -> tuple[dist.Store, int, list[Place]]:
+def meet(
+    url: str | None, timeout: int, gpus: tuple[str, ...]
+) -> tuple[dist.Store, int, list[Place]]:
     """A store that only this attempt of the job uses, this rank, and where all ranks are."""
     patience = timedelta(seconds=max(timeout, LEAST_PATIENCE))
     here = Place(
-        socket.gethostname(),
-        os.environ.get("CUDA_VISIBLE_DEVICES", ""),
-        _network(),
-        _address_towards(os.environ.get("MASTER_ADDR")),
+        socket.gethostname(), gpus, _network(), _address_towards(os.environ.get("MASTER_ADDR"))
     )
     try:
         store, rank, size = _open_store(url, patience)

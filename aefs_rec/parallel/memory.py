@@ -1,13 +1,23 @@
-"""How much host memory a rank may take."""
+"""How much memory a rank may take."""
 
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 
-def free_host_memory(ranks_on_host: int) -> int:
+def free_memory(device: torch.device, ranks_on_host: int) -> tuple[int, int | None]:
+    """On the host and on any GPU, once the tables of this process's earlier models are released."""
+    gc.collect()  # TorchRec's modules hold reference cycles
+    torch.cuda.empty_cache()
+    gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    return _free_host_memory(ranks_on_host), gpu
+
+
+def _free_host_memory(ranks_on_host: int) -> int:
     """Its share of what the host has free, and of what Slurm or Kubernetes grants its replica."""
     replica = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     shares = [psutil.virtual_memory().available // ranks_on_host]

@@ -12,11 +12,11 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingPlan, ShardMetadata
 
 from aefs_rec.config.training import TableOptimizer, TrainConfig
 from aefs_rec.errors import UserError
-from aefs_rec.parallel.memory import free_host_memory
+from aefs_rec.parallel.memory import free_memory
 from aefs_rec.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -110,10 +110,18 @@ def plan_tables(
     rows: int, widths: dict[str, int], config: TrainConfig, world: World
 ) -> ShardingPlan:
     """The same plan on every rank, or a refusal before anything is allocated."""
-    gpu = torch.cuda.mem_get_info(world.device)[0] if world.device.type == "cuda" else None
-    hosts, gpus = zip(*world.gather((free_host_memory(world.local_size), gpu)), strict=True)
-    hardware = Hardware(world.size, world.local_size, min(hosts), gpu and min(gpus))
-    return plan_for(rows, widths, config, hardware)
+    own = (*free_memory(world.device, world.ranks_on_host), world.local_size, world.device)
+    hosts, gpus, local_sizes, devices = zip(*world.gather(own), strict=True)
+    hardware = Hardware(world.size, min(local_sizes), min(hosts), gpus[0] and min(gpus))
+    plan = plan_for(rows, widths, config, hardware)
+    # The planner takes a rank's GPU to be rank % ranks_per_host, and a shard refuses any other.
+    for name in widths:
+        spec = plan.get_plan_for_module(name)[TABLE].sharding_spec
+        spec.shards = [
+            ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{rank}/{devices[rank]}")
+            for rank, shard in enumerate(spec.shards)
+        ]
+    return plan
 
 
 def plan_for(
@@ -134,13 +142,8 @@ def plan_for(
     )
     if needed > (1 - RESERVED) * sum(room.values()) * hardware.ranks:
         raise refusal
-    topology = Topology(
-        world_size=hardware.ranks,
-        local_world_size=hardware.ranks_per_host,
-        compute_device="cuda" if on_gpu else "cpu",
-        hbm_cap=hardware.gpu_memory,
-        ddr_cap=hardware.host_memory,
-    )
+    weights = sum(table_bytes(rows, width, "sgd") for width in widths.values())
+    topology = _room_for_weights(hardware, config.table_optimizer, weights, needed - weights)
     planner = EmbeddingShardingPlanner(
         topology, storage_reservation=FixedPercentageStorageReservation(RESERVED)
     )
@@ -152,3 +155,25 @@ def plan_for(
         if plan.get_plan_for_module(name)[TABLE].compute_kernel == "fused_uvm":
             logger.info("The %s tables are in host memory (UVM), which is slower.", name)
     return plan
+
+
+def _room_for_weights(
+    hardware: Hardware, optimizer: TableOptimizer, weights: int, state: int
+) -> Topology:
+    """The planner does not count a fused optimizer's state, so it is told of less memory.
+
+    FBGEMM keeps the state where the weights are, but row-wise state always on the GPU.
+    """
+    host, gpu = hardware.host_memory, hardware.gpu_memory
+    if gpu is not None:
+        if optimizer == "rowwise-adagrad":
+            gpu, state = gpu - state // hardware.ranks, 0
+        share = weights / (weights + state)
+        host, gpu = int(share * (1 - RESERVED) * host), int(share * gpu)
+    return Topology(
+        world_size=hardware.ranks,
+        local_world_size=hardware.ranks_per_host,
+        compute_device="cpu" if gpu is None else "cuda",
+        hbm_cap=gpu,
+        ddr_cap=host,
+    )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import fbgemm_gpu
 import torch
 import torch.distributed as dist
 
@@ -29,7 +30,8 @@ class World:
     size: int
     device: torch.device
     local_size: int
-    """Ranks that share this host's devices."""
+    """Ranks that see the same devices."""
+    ranks_on_host: int
     host_group: dist.ProcessGroup
     """For objects and CPU tensors, from the main thread."""
     loader_group: dist.ProcessGroup
@@ -96,21 +98,26 @@ def join_world(
 
     An error that leaves this block on one rank ends the job on all, with its cause.
     """
-    store, rank, places = meet(url, timeout)
+    store, rank, places = meet(url, timeout, () if device == "cpu" else _usable_gpus())
     choose_interface(rank, places)
-    roll_call = RollCall(store, rank, [place.host for place in places], timeout)
+    hosts = [place.host for place in places]
+    roll_call = RollCall(store, rank, hosts, timeout)
     limit, size, intact = timedelta(seconds=timeout), len(places), True
     try:
-        chosen, local_size = choose_device(device, rank, places, torch.cuda.device_count())
+        chosen = choose_devices(device, places)[rank]
         if chosen.type == "cuda":
             torch.cuda.set_device(chosen)
         backend = "nccl" if chosen.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         host_group, loader_group = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
-        yield World(rank, size, chosen, local_size, host_group, loader_group)
+        near = [place.gpus for place in places if place.host == hosts[rank]]
+        local_size = near.count(places[rank].gpus)
+        yield World(rank, size, chosen, local_size, len(near), host_group, loader_group)
     except Exception as error:
         cause = roll_call.explain(error)
         intact = size == 1 or isinstance(cause, UserError)
+        if intact and (group := dist.group.WORLD) is not None:
+            group.abort()  # or closing NCCL would wait for the ranks that made no mistake
         if cause is error:
             raise
         raise cause from None
@@ -120,18 +127,26 @@ def join_world(
             dist.destroy_process_group()
 
 
-def choose_device(
-    wanted: DeviceName, rank: int, places: list[Place], gpus: int
-) -> tuple[torch.device, int]:
-    """This rank's device, and the number of ranks that see the same devices."""
+def choose_devices(wanted: DeviceName, places: list[Place]) -> list[torch.device]:
+    """For each rank, the first of its GPUs that no earlier rank has taken."""
+    if wanted != "cuda" and not any(place.gpus for place in places):
+        return [torch.device("cpu")] * len(places)
     # LOCAL_RANK will not do: two replicas on one host both count from 0.
-    here = places[rank]
-    near = [at for at, one in enumerate(places) if (one.host, one.gpus) == (here.host, here.gpus)]
-    if wanted == "cpu" or (wanted == "auto" and not gpus):
-        return torch.device("cpu"), len(near)
-    if len(near) > gpus:
-        raise UserError(
-            f"{len(near)} rank(s) share {here.host}, which has {gpus} GPU(s). "
-            "Start one rank for each GPU, or pass --train.device cpu."
-        )
-    return torch.device("cuda", near.index(rank)), len(near)
+    taken: list[str] = []
+    for here in places:
+        if not (free := [gpu for gpu in here.gpus if gpu not in taken]):
+            near = sum((place.host, place.gpus) == (here.host, here.gpus) for place in places)
+            raise UserError(
+                f"{near} rank(s) share {here.host}, which has {len(here.gpus)} GPU(s) that this "
+                "torch and FBGEMM can use. Start one rank for each GPU, or pass --train.device cpu."
+            )
+        taken.append(free[0])
+    indices = (place.gpus.index(gpu) for place, gpu in zip(places, taken, strict=True))
+    return [torch.device("cuda", index) for index in indices]
+
+
+def _usable_gpus() -> tuple[str, ...]:
+    if fbgemm_gpu.__variant__ == "cpu" or not torch.cuda.is_available():
+        return ()
+    indices = range(torch.cuda.device_count())
+    return tuple(str(torch.cuda.get_device_properties(index).uuid) for index in indices)

@@ -1,37 +1,69 @@
 """Devices for ranks, and memory for tables. None of it needs a GPU."""
 
+import gc
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.errors import UserError
 from aefs_rec.parallel.meeting import Place
 from aefs_rec.parallel.memory import group_limits
-from aefs_rec.parallel.plan import TABLE, Hardware, plan_for
-from aefs_rec.parallel.world import choose_device
+from aefs_rec.parallel.plan import TABLE, Hardware, plan_for, plan_tables
+from aefs_rec.parallel.tables import Tables
+from aefs_rec.parallel.world import choose_devices
+from tests.harness import on_ranks
 
 GIB = 2**30
 TWO_GPUS = Hardware(ranks=2, ranks_per_host=2, host_memory=100 * GIB, gpu_memory=16 * GIB)
 
 
-def devices(places, gpus):
-    places = [Place(host, visible, host, None) for host, visible in places]
-    return [choose_device("auto", rank, places, gpus)[0].index for rank in range(len(places))]
+def devices(*places):
+    """Each place is a host, and a letter for each GPU that the rank sees."""
+    chosen = choose_devices("auto", [Place(host, tuple(gpus), host, None) for host, gpus in places])
+    return [device.index for device in chosen]
 
 
 def test_replicas_that_share_a_host_take_different_gpus():
-    assert devices([("a", "")] * 2 + [("b", "")] * 2 + [("a", "")] * 2, 4) == [0, 1, 0, 1, 2, 3]
-    assert devices([("a", "0,1")] * 2 + [("a", "2,3")] * 2, 2) == [0, 1, 0, 1]
+    a, b = ("a", "PQRS"), ("b", "WXYZ")
+    assert devices(a, a, b, b, a, a) == [0, 1, 0, 1, 2, 3]
+    assert devices(*[("a", "PQ")] * 2, *[("a", "RS")] * 2) == [0, 1, 0, 1]
 
 
 def test_too_few_gpus_are_refused():
     with pytest.raises(UserError, match=r"4 rank\(s\) share a, which has 2 GPU"):
-        devices([("a", "")] * 4, 2)
+        devices(*[("a", "PQ")] * 4)
+    with pytest.raises(UserError, match="share b, which has 0 GPU"):
+        devices(("a", "PQ"), ("b", ""))
 
 
-def kernels(rows, memory):
-    plan = plan_for(rows, {"main": 32, "aux": 4}, TrainConfig(table_memory=memory), TWO_GPUS)
+def test_each_shard_is_planned_for_the_gpu_that_its_rank_took():
+    ranks = [(100 * GIB, 16 * GIB, 2, torch.device("cuda", index)) for index in (0, 0, 1)]
+    world = SimpleNamespace(
+        size=3, local_size=2, ranks_on_host=2, device=torch.device("cpu"), gather=lambda _: ranks
+    )
+    table = plan_tables(9000, {"main": 4}, TrainConfig(), world).get_plan_for_module("main")[TABLE]
+    placements = [str(shard.placement) for shard in table.sharding_spec.shards]
+    assert placements == ["rank:0/cuda:0", "rank:1/cuda:0", "rank:2/cuda:1"]
+
+
+def tables_outlive_their_model(world):
+    gc.disable()
+    earlier = weakref.ref(Tables(9000, {"main": 4}, TrainConfig(), world).sharded.module["main"])
+    plan_tables(9000, {"main": 4}, TrainConfig(), world)
+    return earlier() is not None
+
+
+def test_an_earlier_models_tables_are_freed_before_the_next_are_planned():
+    assert on_ranks(1, tables_outlive_their_model) == [False]
+
+
+def kernels(rows, memory, optimizer="rowwise-adagrad", widths=(32, 4)):
+    config = TrainConfig(table_memory=memory, table_optimizer=optimizer)
+    plan = plan_for(rows, dict(zip(("main", "aux"), widths, strict=True)), config, TWO_GPUS)
     return [plan.get_plan_for_module(name)[TABLE].compute_kernel for name in ("main", "aux")]
 
 
@@ -39,6 +71,13 @@ def test_only_tables_that_do_not_fit_on_the_gpus_go_to_host_memory():
     assert kernels(10**6, "auto") == ["fused", "fused"]
     assert kernels(5 * 10**8, "auto") == ["fused_uvm", "fused"]
     assert kernels(10**6, "host") == ["fused_uvm", "fused_uvm"]
+
+
+def test_the_optimizers_state_counts_where_it_is_kept():
+    assert kernels(15 * 10**7, "auto", "sgd") == ["fused", "fused"]
+    assert kernels(15 * 10**7, "auto", "adam") == ["fused_uvm", "fused"]
+    assert kernels(16 * 10**8, "auto", "sgd", (8, 4)) == ["fused_uvm", "fused"]
+    assert kernels(16 * 10**8, "auto", widths=(8, 4)) == ["fused_uvm", "fused_uvm"]
 
 
 def test_tables_that_fit_nowhere_are_refused():
