@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from aefs_rec.config.training import TrainConfig
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.features.block import Block
 from aefs_rec.measure.quality import Quality
@@ -41,11 +42,16 @@ def model_state(pipeline: Pipeline) -> dict[str, Any]:
     return {"tables": pipeline.tables.state(), "dense": pipeline.method.state_dict()}
 
 
+def _steps_per_epoch(data: Prepared, settings: TrainConfig) -> int:
+    assert settings.batch_size is not None
+    return math.ceil(data.rows["train"] / settings.batch_size)
+
+
 def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iterator[Block]:
     """This rank's share of every batch from `first_step` on, epoch after epoch."""
     settings, world = pipeline.config.train, pipeline.world
     assert settings.batch_size is not None
-    first_epoch, done = divmod(first_step, math.ceil(data.rows["train"] / settings.batch_size))
+    first_epoch, done = divmod(first_step, _steps_per_epoch(data, settings))
     for epoch in count(first_epoch):
         for block in data.batches(
             "train",
@@ -66,8 +72,7 @@ class Trainer:
     def __init__(self, pipeline: Pipeline, data: Prepared, folder: RunFolder) -> None:
         self.pipeline, self.data, self.folder = pipeline, data, folder
         self.settings = settings = pipeline.config.train
-        assert settings.batch_size is not None
-        per_epoch = math.ceil(data.rows["train"] / settings.batch_size)
+        per_epoch = _steps_per_epoch(data, settings)
         self.last_step = min(settings.epochs * per_epoch, settings.max_steps or 2**63)
         identity = pipeline.world.on_first(folder.identity)
         self.checkpoints = Snapshots(folder.checkpoints, pipeline.world, identity)
@@ -173,6 +178,8 @@ class Trainer:
         if (step := self.checkpoints.latest()) is not None:
             notes = self.checkpoints.load(step, self._training_state())
             self.progress = msgspec.json.decode(notes, type=Progress)
+            # The count behind Adam's bias correction is not in the state that TorchRec hands out.
+            self.pipeline.tables.sharded.fused_optimizer.set_optimizer_step(step)
             if (best := self.progress.best) is not None:
                 self.models.check(best.step)
             logger.info("Resuming %s from step %d.", self.folder.path, step)

@@ -35,7 +35,7 @@ def search_config(config: Config, data: Prepared) -> Config:
     )
 
 
-def early_config(search: Config, data: Prepared) -> Config | None:
+def early_config(search: Config) -> Config | None:
     epochs = _early_epochs(search)
     return search.updated({"train": {"epochs": epochs}}) if epochs else None
 

@@ -108,7 +108,7 @@ def _search(
     metrics = train_on(world, config, data, folder.path)
     seconds = metrics["samples"] / metrics["samples_per_second"]
     if by_value:
-        if early := rewinding.early_config(config, data):
+        if early := rewinding.early_config(config):
             train_on(world, early, data, folder.path / rewinding.EARLY)
         kept = rewinding.kept_values(folder, data.schema, world)
         return Outcome(seconds, names, kept_values=kept.float().mean().item())
