@@ -18,13 +18,16 @@ MIXED = Schema.of(
     ]
 )
 SPARSE = Schema(MIXED.fields[:4])
+# With lists of up to `LONGEST` ids, the owners sum "friends" for a few hundred rows.
+LONG = Schema((*MIXED.fields[:5], Field("friends", "multi", "user", 5000), *MIXED.fields[5:]))
+LONGEST = 11
 
 
-def random_block(schema, rows, seed):
+def random_block(schema, rows, seed, longest=4):
     generator = np.random.default_rng(seed)
     singles = [field for field in schema.fields if field.kind != "multi"]
     lists = schema.fields[len(singles) :]
-    lengths = generator.integers(0, 5, (rows, len(lists)), dtype=np.int32)
+    lengths = generator.integers(0, longest + 1, (rows, len(lists)), dtype=np.int32)
     list_ids = [
         generator.integers(field.rows)
         for row in lengths

@@ -1,6 +1,6 @@
 """A block of encoded rows with its duplicate ids removed, as tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -31,34 +31,39 @@ class Batch:
 
 
 class Batcher:
-    """Makes the batches of one schema."""
+    """Makes the batches of one schema.
 
-    def __init__(self, schema: Schema) -> None:
+    `owners` is the number of ranks that hold the tables. A list field is long, and left to them
+    to sum, if its ids could be more vectors than a sum from each. Without `owners` none is.
+    """
+
+    def __init__(self, schema: Schema, owners: int | None = None) -> None:
         self._sparse = schema.count("sparse")
+        # A lone rank sends nothing, but lists of a few distinct ids are still quicker kept short.
+        self._long_length = None if owners is None else max(owners, 2)
         self._singles = len(schema) - schema.count("multi")
+        self._table_rows = np.array([field.rows for field in schema.fields])
+        self._first_rows = np.array(schema.first_rows)
         # Keys tell fields apart even where they share a table, so that rows group by field.
-        self._first_keys = np.cumsum([0, *(field.rows for field in schema.fields)])
-        self._key_to_row = np.array(schema.first_rows) - self._first_keys[:-1]
+        self._first_keys = np.append(0, self._table_rows.cumsum())
         self._multipliers = np.cumprod(np.full(self._singles, 0x5851F42D4C957F2D))
 
     def __call__(self, block: Block) -> tuple[Batch, Keys]:
-        """The batch, and its distinct ids as rows of all tables laid end to end."""
+        """The batch, and the ids of its bags as rows of all tables laid end to end."""
         samples, list_fields = block.list_lengths.shape
-        singles, first_keys = self._singles, self._first_keys
-        keys = block.ids + first_keys[:singles]
-        digests = keys @ self._multipliers
+        singles, keys = self._singles, block.ids
+        digests = keys @ self._multipliers + (self._first_keys[:singles] @ self._multipliers)
+        if list_fields:  # each list's sum is a distinct row
+            numbers = np.arange(samples, dtype=np.int32)[:, None]
+            keys = np.hstack([keys, numbers.repeat(list_fields, 1)])
+        slots, distinct, slot_rows = Incidence.of_columns(keys)
+        ids = np.repeat(self._first_rows[:singles], slot_rows[:singles])
+        ids += distinct[: len(ids)]
+        lookup = Lookup(slots, slot_rows, None, slot_rows, None, self._slot_weights(block))
         if list_fields:
-            sums = first_keys[singles] + np.arange(list_fields * samples)
-            keys = np.hstack([keys, sums.reshape(list_fields, samples).T])
-            ends = np.append(0, block.list_lengths.sum(1).cumsum())
-            digests += np.diff(np.append(0, block.list_ids.cumsum(dtype=np.int64))[ends])
-        slots, distinct = Incidence.of(keys.ravel())
-        pooling = None
-        if list_fields:
-            pooling, distinct = self._pooling(block, distinct[: -list_fields * samples or None])
-        field_rows = np.diff(distinct.searchsorted(first_keys)).tolist()
-        slot_rows = field_rows[:singles] + [samples] * list_fields
-        lookup = Lookup(slots, slot_rows, pooling, field_rows, self._slot_weights(block))
+            totals = np.append(0, block.list_ids.astype(np.int64).cumsum())
+            digests += np.diff(totals[block.list_offsets])
+            lookup, ids = self._with_lists(lookup, ids, block)
         batch = Batch(
             lookup,
             torch.tensor(block.list_lengths),
@@ -66,16 +71,33 @@ class Batcher:
             None if block.labels is None else torch.tensor(block.labels),
             None if block.weights is None else torch.tensor(block.weights),
         )
-        return batch, distinct + np.repeat(self._key_to_row, field_rows)
+        return batch, ids
 
-    def _pooling(self, block: Block, single_keys: Keys) -> tuple[Incidence, Keys]:
-        """A sum for each distinct single id, and then for each list, field by field."""
-        by_sample = block.list_lengths
-        lengths = by_sample.T.ravel()
-        keys = np.repeat(self._first_keys[self._singles : -1], by_sample.sum(0))
-        keys += block.list_ids.take(block.by_field())
-        ones = np.ones(len(single_keys), dtype=np.int32)
-        return Incidence.of(np.append(single_keys, keys), np.append(ones, lengths))
+    def _with_lists(self, lookup: Lookup, single_ids: Keys, block: Block) -> tuple[Lookup, Keys]:
+        samples, singles, lengths = len(block), self._singles, block.list_lengths.T
+        totals, first_rows = lengths.sum(1), self._first_rows[singles:]
+        lists = np.split(block.list_ids.take(block.by_field()), totals.cumsum()[:-1])
+        most = np.inf if self._long_length is None else samples * self._long_length
+        long = np.minimum(totals, self._table_rows[singles:]) > most
+        pooling, bags = None, lookup.slot_rows[singles:]
+        if not long.all():
+            # A single id is its own sum, and so is a long list, which its sample's number names.
+            keys = [np.arange(len(single_ids))]
+            first_keys = len(single_ids) + self._first_keys[singles:]
+            for ids, is_long, first in zip(lists, long, first_keys[:-1], strict=True):
+                keys.append((np.arange(samples) if is_long else ids) + first)
+            counts = np.append(np.ones_like(single_ids), np.where(long[:, None], 1, lengths))
+            pooling, distinct = Incidence.of_lists(np.concatenate(keys), counts)
+            bounds = distinct.searchsorted(first_keys)
+            bags = np.diff(bounds).tolist()
+            for field in np.flatnonzero(~long):
+                lists[field] = distinct[bounds[field] : bounds[field + 1]] - first_keys[field]
+        lookup = replace(lookup, pooling=pooling, field_bags=lookup.slot_rows[:singles] + bags)
+        if long.any():
+            sizes = np.ones(sum(lookup.field_bags), np.int32)
+            sizes[len(single_ids) :][np.repeat(long, bags)] = lengths[long].ravel()
+            lookup = replace(lookup, bag_sizes=torch.from_numpy(sizes))
+        return lookup, np.concatenate([single_ids, *map(np.add, lists, first_rows)])
 
     def _slot_weights(self, block: Block) -> Tensor | None:
         if not block.values.shape[1] and not block.list_scales.shape[1]:

@@ -18,15 +18,21 @@ def positions(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 
 
+def repeated(values: Tensor, counts: Tensor, total: int) -> Tensor:
+    if values.is_cpu:  # as above
+        return torch.from_numpy(values.numpy().repeat(counts.numpy()))
+    return values.repeat_interleave(counts, output_size=total)
+
+
 def offsets_of(lengths: Tensor) -> Tensor:
     """0, then the running total."""
-    return F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    return torch.constant_pad_nd(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-def count_by_group(mask: Tensor, sizes: list[int]) -> list[int]:
-    """How often a flat mask is true in each of its consecutive groups."""
-    bounds = torch.tensor([0, *accumulate(sizes)], device=mask.device)
-    return offsets_of(mask).index_select(0, bounds).diff().tolist()
+def sum_by_group(counts: Tensor, sizes: list[int]) -> list[int]:
+    """The total of each consecutive group of counts, or of a mask."""
+    bounds = torch.tensor([0, *accumulate(sizes)], device=counts.device)
+    return offsets_of(counts).index_select(0, bounds).diff().tolist()
 
 
 @dataclass(frozen=True)
@@ -49,35 +55,27 @@ class Incidence:
     row_offsets: Tensor
 
     @classmethod
-    def of(
-        cls, keys: NDArray[np.int64], lengths: NDArray[np.int32] | None = None
-    ) -> tuple["Incidence", NDArray[np.int64]]:
-        """Remove the duplicates from `keys`; also returns the distinct ones, ascending.
+    def of_columns(cls, keys: NDArray) -> tuple["Incidence", NDArray[np.int64], list[int]]:
+        """A slot for each of [samples, fields] keys, with duplicates removed from each column.
 
-        Each slot holds `lengths` consecutive keys, or else one.
+        Also returns the distinct keys, ascending within each column, and each column's number.
         """
-        count = len(keys)
-        entries = np.arange(count, dtype=np.int32)
-        # Sorting keys with their positions packed in is several times as fast as an argsort.
-        bits = count.bit_length()
-        packed = keys << bits
-        packed |= entries
-        packed.sort()
-        order = packed & ((1 << bits) - 1)
-        packed >>= bits
-        is_first = np.ones(count + 1, dtype=bool)
-        np.not_equal(packed[1:], packed[:-1], out=is_first[1:count])
-        row_offsets = np.flatnonzero(is_first)
-        row = np.empty(count, dtype=np.int32)
-        row[order] = np.repeat(entries[: len(row_offsets) - 1], np.diff(row_offsets))
-        if lengths is None:
-            slot, slot_by_row, slot_offsets = entries, order, np.arange(count + 1, dtype=np.int32)
-        else:
-            slot = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-            slot_by_row, slot_offsets = slot.take(order), np.append(0, lengths.cumsum())
-        arrays = (row, slot, slot_offsets, slot_by_row, row_offsets)
-        tensors = (torch.from_numpy(array.astype(np.int32, copy=False)) for array in arrays)
-        return cls(lengths is None, *tensors), packed.take(row_offsets[:-1])
+        samples, fields = keys.shape
+        row, order, row_offsets, distinct = _distinct(keys.T)
+        slot_by_row = order * fields + np.arange(fields, dtype=np.int32)[:, None]
+        slots = np.arange(keys.size + 1, dtype=np.int32)
+        tensors = _as_indexes(row.T, slots[:-1], slots, slot_by_row, row_offsets)
+        counts = np.diff(row_offsets.searchsorted(np.arange(fields + 1) * samples))
+        return cls(True, *tensors), distinct, counts.tolist()
+
+    @classmethod
+    def of_lists(cls, keys: NDArray, lengths: NDArray) -> tuple["Incidence", NDArray[np.int64]]:
+        """A slot for each `lengths` consecutive keys. Also returns the distinct keys, ascending."""
+        row, order, row_offsets, distinct = _distinct(keys[None])
+        slot = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        slot_offsets = np.append(0, lengths.cumsum())
+        tensors = _as_indexes(row, slot, slot_offsets, slot.take(order), row_offsets)
+        return cls(False, *tensors), distinct
 
     def keep(self, slots: Tensor) -> tuple["Incidence", Tensor]:
         """Empty the slots outside a mask, and drop the rows that no slot holds any more.
@@ -110,9 +108,9 @@ class Incidence:
     def sum(self, rows: Tensor, weights: Tensor | None = None, group: int = 1) -> Tensor:
         """The sum of `rows` over each `group` consecutive slots, with a weight for each slot."""
         if self.full and group == 1 and weights is None:
-            sums = rows.detach().index_select(0, self.row)
+            sums = _take(rows.detach(), self.row)
         else:
-            sums = _bag_sums(
+            sums = bag_sums(
                 rows.detach(),
                 self.row,
                 self.slot_offsets[::group].contiguous(),
@@ -126,12 +124,50 @@ class Incidence:
         return torch.segment_reduce(by_row, "max", offsets=self.row_offsets, unsafe=True)
 
 
+def _distinct(keys: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray[np.int64]]:
+    """Numbers the distinct keys of each of [groups, entries] in turn.
+
+    Returns each entry's number, the order that sorts each group, where each distinct key starts in
+    that order, and those keys.
+    """
+    groups, entries = keys.shape
+    # Sorting keys with their positions packed in is several times as fast as an argsort.
+    bits = max(entries - 1, 0).bit_length()
+    dtype = np.uint32 if int(keys.max(initial=0)) << bits < 2**32 else np.uint64
+    packed: NDArray = keys.astype(dtype, order="C")
+    packed <<= bits
+    packed |= np.arange(entries, dtype=dtype)
+    packed.sort()
+    order = (packed & ((1 << bits) - 1)).astype(np.int32)
+    packed >>= bits
+    ascending, is_first = packed.ravel(), np.ones(keys.size + 1, dtype=bool)
+    np.not_equal(ascending[1:], ascending[:-1], out=is_first[1 : keys.size])
+    is_first[:: max(entries, 1)] = True
+    starts = np.flatnonzero(is_first)
+    numbers = np.empty(keys.size, dtype=np.int32)
+    places = order + np.arange(groups)[:, None] * entries
+    numbers[places.ravel()] = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+    return numbers.reshape(keys.shape), order, starts, ascending[starts[:-1]].astype(np.int64)
+
+
+def _as_indexes(*arrays: NDArray) -> list[Tensor]:
+    return [torch.from_numpy(array.astype(np.int32, copy=False).ravel()) for array in arrays]
+
+
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    if rows.is_cpu:  # NumPy copies narrow rows three times as fast
+        return torch.from_numpy(rows.numpy().take(index.numpy(), axis=0))
+    return rows.index_select(0, index)
+
+
 def _quotient(values: Tensor, divisor: int) -> Tensor:
     # NumPy's integer division is vectorised, and ten times as fast.
     return torch.from_numpy(values.numpy() // divisor) if values.is_cpu else values // divisor
 
 
-def _bag_sums(source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+def bag_sums(
+    source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None = None
+) -> Tensor:
     if len(index) == 0:  # stays in the graph, so that every rank runs the same backward pass
         zero = 0 if weights is None else weights.sum()
         return source.new_zeros(len(offsets) - 1, source.shape[1]) + zero
@@ -156,7 +192,7 @@ class _RowGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         slots = ctx.by.slot_by_row
         gradient = gradient.contiguous()
-        of_rows = _bag_sums(
+        of_rows = bag_sums(
             gradient,
             slots if ctx.group == 1 else _quotient(slots, ctx.group),
             ctx.by.row_offsets,

@@ -4,49 +4,61 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from aefs_rec.embedding.incidence import Incidence, count_by_group
+from aefs_rec.embedding.incidence import Incidence, positions, sum_by_group
 from aefs_rec.embedding.vectors import DistinctVectors
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """Maps a batch's distinct ids, grouped by field, to its [samples, fields] slots.
+    """Maps a batch's bags, grouped by field, to its [samples, fields] slots.
 
-    Lists are summed first. Each sum then stands in its slot like any other distinct row.
+    A bag is what the tables answer with one vector: a distinct id, or the whole of a long list.
+    Short lists are summed here. Each sum then stands in its slot like any other distinct row.
     """
 
     slots: Incidence
     slot_rows: list[int]
     """For each field, its distinct ids or, for a list field, its sums."""
     pooling: Incidence | None
-    """If there are lists: from the distinct ids to the slots' rows. A single id is its own sum."""
-    field_rows: list[int]
-    """For each field, its distinct ids."""
+    """If there are short lists: from the bags to the slots' rows."""
+    field_bags: list[int]
+    bag_sizes: Tensor | None
+    """If there are long lists: the ids in each bag."""
     weights: Tensor | None
     """[samples * fields]: dense values and combiners."""
 
     @property
+    def field_rows(self) -> list[int]:
+        """For each field, the rows that the tables read."""
+        sizes = self.bag_sizes
+        return self.field_bags if sizes is None else sum_by_group(sizes, self.field_bags)
+
+    @property
     def id_count(self) -> int:
         """Ids before duplicates were removed."""
-        pooled = 0 if self.pooling is None else len(self.pooling.row) - sum(self.slot_rows)
-        return len(self.slots.row) + pooled
+        short = 0 if self.pooling is None else len(self.pooling.row) - sum(self.slot_rows)
+        return len(self.slots.row) + short + sum(self.field_rows) - sum(self.field_bags)
 
     def keep(self, mask: Tensor) -> tuple["Lookup", Tensor]:
-        """The lookup of the slots in a [samples, fields] mask, and the mask of the ids it needs."""
-        slots, used = self.slots.keep(mask.flatten())
-        slot_rows = count_by_group(used, self.slot_rows)
-        if self.pooling is None:
-            return Lookup(slots, slot_rows, None, slot_rows, self.weights), used
-        pooling, needed = self.pooling.keep(used)
-        field_rows = count_by_group(needed, self.field_rows)
-        return Lookup(slots, slot_rows, pooling.renumber(used), field_rows, self.weights), needed
+        """The lookup of the slots in a [samples, fields] mask, and the mask of its bags."""
+        slots, needed = self.slots.keep(mask.flatten())
+        slot_rows = field_bags = sum_by_group(needed, self.slot_rows)
+        pooling, sizes = self.pooling, self.bag_sizes
+        if pooling is not None:
+            sums = needed
+            pooling, needed = pooling.keep(sums)
+            pooling, field_bags = pooling.renumber(sums), sum_by_group(needed, self.field_bags)
+        if sizes is not None:
+            sizes = sizes.index_select(0, positions(needed))
+        return Lookup(slots, slot_rows, pooling, field_bags, sizes, self.weights), needed
 
-    def embed(self, rows: Tensor) -> DistinctVectors:
-        """`rows` has one table row for each distinct id."""
-        pooled = rows if self.pooling is None else self.pooling.sum(rows)
-        return DistinctVectors(pooled, self.slot_rows, self.slots, self.weights)
+    def embed(self, bags: Tensor) -> DistinctVectors:
+        """`bags` has one vector for each bag."""
+        return DistinctVectors(
+            bags, self.field_bags, self.pooling, self.slot_rows, self.slots, self.weights
+        )
 
-    def id_maximum(self, values: Tensor) -> Tensor:
-        """For each distinct id, the greatest of the [samples, fields] values where it occurs."""
+    def bag_maximum(self, values: Tensor) -> Tensor:
+        """For each bag, the greatest of the [samples, fields] values where it occurs."""
         maximum = self.slots.row_maximum(values.flatten())
         return maximum if self.pooling is None else self.pooling.row_maximum(maximum)

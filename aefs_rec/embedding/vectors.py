@@ -1,6 +1,7 @@
 """One vector for each sample and field, behind the few operations that backbones need."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,8 @@ from aefs_rec.embedding.incidence import Incidence
 
 # Below this many samples, one product for all fields beats a product for each.
 FEW_SAMPLES = 48
+# Gathering and adding a value takes as long as about this many multiplications in a product.
+GATHER_COST = 8
 
 
 class Vectors(Protocol):
@@ -64,23 +67,34 @@ class DenseVectors:
 class DistinctVectors:
     """Vectors that are held once for each distinct row. A slot without a row is zero."""
 
-    rows: Tensor
-    """Grouped by field."""
-    field_sizes: list[int]
-    """The number of rows of each field."""
+    bags: Tensor
+    """What the tables answered, grouped by field."""
+    field_bags: list[int]
+    pooling: Incidence | None
+    """From the bags to the slots' rows, if those differ."""
+    slot_rows: list[int]
     slots: Incidence
     weights: Tensor | None
     """[samples * fields]"""
 
     @property
     def fields(self) -> int:
-        return len(self.field_sizes)
+        return len(self.slot_rows)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return self.bags if self.pooling is None else self.pooling.sum(self.bags)
 
     def linear(self, weight: Tensor) -> Tensor:
         # A GPU spends longer launching a product for each field than multiplying the duplicates.
-        if self.rows.is_cuda or len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
+        if self.bags.is_cuda or len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
             return DenseVectors(self.dense()).linear(weight)
-        projected = _ProjectByField.apply(self.rows, weight, self.field_sizes)
+        # Lists of few distinct ids are cheaper to multiply before they are summed.
+        spared = (sum(self.slot_rows) - len(self.bags)) * self.bags.shape[1]
+        if self.pooling is not None and spared > GATHER_COST * len(self.pooling.row):
+            projected = self.pooling.sum(_ProjectByField.apply(self.bags, weight, self.field_bags))
+        else:
+            projected = _ProjectByField.apply(self.rows, weight, self.slot_rows)
         return self.slots.sum(projected, self.weights, self.fields)
 
     def sum(self) -> Tensor:
@@ -93,7 +107,7 @@ class DistinctVectors:
 
     def dense(self) -> Tensor:
         vectors = self.slots.sum(self.rows, self.weights)
-        return vectors.view(-1, self.fields, self.rows.shape[1])
+        return vectors.view(-1, self.fields, self.bags.shape[1])
 
     def scaled(self, gates: Tensor) -> "DistinctVectors":
         gates = gates.flatten()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 
 from aefs_rec.config.run import Config
+from aefs_rec.embedding.batch import Batcher
 from aefs_rec.features.block import Block
 from aefs_rec.measure.phases import Phases
 from aefs_rec.modules.keyed import KeyedInput
@@ -139,7 +140,8 @@ class SelectiveEmbeddingBagCollection(nn.Module):
     def _load(self) -> Loader:
         """One thread sends every batch's ids, so a validation may interrupt a prefetched epoch."""
         rows = self._rows
-        return Loader(self._input.schema, rows.router, rows.shard("main").device, ahead=True)
+        batcher = Batcher(self._input.schema, rows.router.size)
+        return Loader(batcher, rows.router, rows.shard("main").device, ahead=True)
 
 
 def _update_in_backward(fetched: list[tuple[Fetch, Tensor]]) -> None:

@@ -1,7 +1,7 @@
-"""Getting distinct ids to the ranks that own their rows, and the rows back.
+"""Getting bags of ids to the ranks that own their rows, and the sums back.
 
-TorchRec's own exchange sends a vector for every bag, empty or not. This one sends a row for
-every distinct id that is needed, and nothing else.
+TorchRec's own exchange sends a vector for every sample and field, empty or not. Here an owner
+sends one for each needed bag of which it holds a part, and nothing else.
 """
 
 import math
@@ -14,7 +14,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aefs_rec.embedding.incidence import count_by_group, offsets_of, positions
+from aefs_rec.embedding.incidence import bag_sums, offsets_of, positions, repeated, sum_by_group
+
+PART_START = np.int32(-(2**31))
+"""On the wire, this bit marks the first id of a part."""
 
 
 def scattering_stride(rows: int) -> int:
@@ -30,73 +33,149 @@ def scattering_stride(rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class Request:
-    """What this rank asked of each owner, and what each rank asked of this one."""
+class Owned:
+    """What this rank is to sum: of each bag that any rank needs, the part that it holds."""
 
-    local_rows: Tensor
-    """Rows of this rank's shard that were asked for, by asking rank."""
+    rows: Tensor
+    """Rows of this rank's shard, by asking rank."""
+    sizes: Tensor | None
+    """The rows in each part. None is one each."""
+
+    def __len__(self) -> int:
+        return len(self.rows if self.sizes is None else self.sizes)
+
+    def keep(self, parts: Tensor) -> "Owned":
+        kept = positions(parts)
+        if self.sizes is None:
+            return Owned(self.rows.index_select(0, kept), None)
+        rows = positions(repeated(parts, self.sizes, len(self.rows)))
+        return Owned(self.rows.index_select(0, rows), self.sizes.index_select(0, kept))
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The parts of this rank's bags, in the order in which their owners answer."""
+
+    bag: Tensor
+    """Each part's bag."""
+    by_bag: Tensor
+    """The parts, in the order of their bags."""
+    counts: Tensor | None
+    """The parts of each bag. None is one each."""
+
+    def keep(self, bags: Tensor, parts: Tensor) -> "Asked":
+        """`parts` is the mask of the parts of the bags in the mask `bags`."""
+        kept = positions(bags)
+        counts = None if self.counts is None else self.counts.index_select(0, kept)
+        if counts is not None:
+            kept = positions(parts.index_select(0, self.by_bag))
+        return Asked(
+            offsets_of(bags).index_select(0, self.bag.index_select(0, positions(parts))),
+            offsets_of(parts).index_select(0, self.by_bag.index_select(0, kept)),
+            counts,
+        )
+
+    def assemble(self, parts: Tensor) -> Tensor:
+        if self.counts is None:
+            return parts.index_select(0, self.by_bag)
+        return bag_sums(parts, self.by_bag, offsets_of(self.counts))
+
+
+@dataclass(frozen=True)
+class Request:
+    owned: Owned
+    asked: Asked | None
+    """None on a single rank, where each bag is one part."""
     received: list[int]
     sent: list[int]
-    by_owner: Tensor | None
-    """This rank's ids in the order in which they were sent. None on a single rank."""
-    by_id: Tensor | None
-    """The inverse of `by_owner`."""
+    """Parts, from and to each rank."""
 
 
 class Router:
     """Every method is collective: all ranks call them in the same order."""
 
-    def __init__(self, loader_group: dist.ProcessGroup, rows: int, shard_starts: list[int]) -> None:
-        self._loader_group, self._rows = loader_group, rows
-        self._rank, self._size = loader_group.rank(), loader_group.size()
+    def __init__(self, loader_group: dist.ProcessGroup, rows: int, shard_rows: int) -> None:
+        self._loader_group, self._rows, self._shard_rows = loader_group, rows, shard_rows
+        self._rank, self.size = loader_group.rank(), loader_group.size()
         self._stride = scattering_stride(rows)
-        self._starts = np.array(shard_starts)
         self.bytes_sent = 0
         """To other ranks, from the main thread."""
 
-    def request(self, ids: NDArray[np.int64]) -> tuple[Request, int]:
-        """Send ids to their owners, from the loader's thread; also returns the bytes sent."""
-        stored = ids * self._stride % self._rows
-        if self._size == 1:
-            return Request(torch.from_numpy(stored), [len(ids)], [len(ids)], None, None), 0
-        owners = (self._starts.searchsorted(stored, side="right") - 1).astype(np.uint16)
-        by_owner = torch.from_numpy(owners.argsort(kind="stable"))
-        outgoing = torch.from_numpy((stored - self._starts[owners]).astype(np.int32))[by_owner]
-        sent = torch.from_numpy(np.bincount(owners, minlength=self._size))
+    def request(self, ids: NDArray[np.int64], sizes: Tensor | None) -> tuple[Request, int]:
+        """Send bags of `sizes` ids, or of one, to their owners; also returns the bytes sent.
+
+        This alone is called from the loader's thread.
+        """
+        stored = ids * self._stride
+        stored -= stored // self._rows * self._rows  # NumPy vectorises division, but not remainders
+        if self.size == 1:
+            owned = Owned(torch.from_numpy(stored), sizes)
+            return Request(owned, None, [len(owned)], [len(owned)]), 0
+        outgoing, asked, sent = self._split(stored.astype(np.int32), sizes)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=self._loader_group)
-        sizes = received.tolist(), sent.tolist()
-        rows = outgoing.new_empty(sum(sizes[0]))
-        dist.all_to_all_single(rows, outgoing, *sizes, group=self._loader_group)
-        size = 4 * (len(ids) - sizes[1][self._rank]) + 8 * (self._size - 1)
-        return Request(rows.long(), *sizes, by_owner, _inverse(by_owner)), size
+        (ids_in, parts_in), (ids_out, parts_out) = received.T.tolist(), sent.T.tolist()
+        incoming = outgoing.new_empty(sum(ids_in))
+        dist.all_to_all_single(incoming, outgoing, ids_in, ids_out, group=self._loader_group)
+        marked, part_sizes = incoming.numpy(), None
+        if sum(parts_in) < len(marked):
+            part_sizes = torch.from_numpy(np.diff(np.flatnonzero(marked < 0), append=len(marked)))
+        owned = Owned(torch.from_numpy(marked & ~PART_START).long(), part_sizes)
+        size = 4 * (len(ids) - ids_out[self._rank]) + sent[1:].nbytes
+        return Request(owned, asked, parts_in, parts_out), size
+
+    def _split(
+        self, stored: NDArray[np.int32], sizes: Tensor | None
+    ) -> tuple[Tensor, Asked, Tensor]:
+        """The marked ids by owner, their parts, and [owners, 2] numbers of ids and of parts."""
+        owners = (stored // self._shard_rows).astype(np.min_scalar_type(self.size))
+        order = owners.argsort(kind="stable")
+        id_bounds = owners.searchsorted(np.arange(self.size + 1, dtype=owners.dtype), sorter=order)
+        outgoing = (stored - owners * np.int32(self._shard_rows)).take(order)
+        bag: NDArray
+        if sizes is None:
+            outgoing |= PART_START
+            bag, part_bounds, counts = order, id_bounds, None
+            by_bag = np.empty_like(order)
+            by_bag[order] = np.arange(len(order))
+        else:
+            bag_of_id = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes.numpy()).take(order)
+            is_start = np.ones(len(order) + 1, dtype=bool)
+            np.not_equal(bag_of_id[1:], bag_of_id[:-1], out=is_start[1:-1])
+            is_start[id_bounds] = True
+            starts = np.flatnonzero(is_start[:-1])
+            outgoing[starts] |= PART_START
+            bag, part_bounds = bag_of_id.take(starts), starts.searchsorted(id_bounds)
+            by_bag = bag.argsort(kind="stable")
+            counts = torch.from_numpy(np.bincount(bag, minlength=len(sizes)))
+        asked = Asked(torch.from_numpy(bag).int(), torch.from_numpy(by_bag).int(), counts)
+        totals = np.stack([np.diff(id_bounds), np.diff(part_bounds)], 1)
+        return torch.from_numpy(outgoing), asked, torch.from_numpy(totals)
 
     def narrow(self, request: Request, needed: Tensor) -> Request:
-        """The request for the ids in a mask. Owners hold the ids already, so only it travels."""
-        if request.by_owner is None:
-            rows = request.local_rows.index_select(0, positions(needed))
-            return Request(rows, [len(rows)], [len(rows)], None, None)
-        outgoing = needed.index_select(0, request.by_owner)
+        """The request for the bags in a mask. Owners hold the ids already, so only it travels."""
+        if request.asked is None:
+            owned = request.owned.keep(needed)
+            return Request(owned, None, [len(owned)], [len(owned)])
+        outgoing = needed.index_select(0, request.asked.bag)
         incoming = self._exchange(outgoing.view(torch.uint8), request.sent, request.received)
-        kept = request.by_owner.index_select(0, positions(outgoing))
-        by_owner = offsets_of(needed).index_select(0, kept).long()
-        sent, by_id = count_by_group(outgoing, request.sent), _inverse(by_owner)
-        asked = incoming().view(torch.bool)
-        rows = request.local_rows.index_select(0, positions(asked))
-        return Request(rows, count_by_group(asked, request.received), sent, by_owner, by_id)
+        asked, sent = request.asked.keep(needed, outgoing), sum_by_group(outgoing, request.sent)
+        wanted = incoming().view(torch.bool)
+        received = sum_by_group(wanted, request.received)
+        return Request(request.owned.keep(wanted), asked, received, sent)
 
-    def answer(self, request: Request, rows: Tensor) -> Callable[[], Tensor]:
-        """Start sending this shard's rows. The result waits for this rank's, in its ids' order."""
-        if (by_id := request.by_id) is None:
-            return lambda: rows
-        arrival = self._exchange(rows, request.received, request.sent)
-        return lambda: arrival().index_select(0, by_id)
+    def answer(self, request: Request, sums: Tensor) -> Callable[[], Tensor]:
+        """Start sending the owned parts' sums. The result waits for this rank's bags' sums."""
+        if (asked := request.asked) is None:
+            return lambda: sums
+        arrival = self._exchange(sums, request.received, request.sent)
+        return lambda: asked.assemble(arrival().float())
 
     def give_back(self, request: Request, gradients: Tensor) -> Callable[[], Tensor]:
         """The reverse of `answer`."""
-        if request.by_owner is None:
+        if request.asked is None:
             return lambda: gradients
-        outgoing = gradients.index_select(0, request.by_owner)
+        outgoing = gradients.index_select(0, request.asked.bag)
         return self._exchange(outgoing, request.sent, request.received)
 
     def _exchange(self, values: Tensor, out: list[int], back: list[int]) -> Callable[[], Tensor]:
@@ -110,7 +189,3 @@ class Router:
             return incoming
 
         return arrival
-
-
-def _inverse(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

@@ -14,6 +14,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import KJTList
 
 from aefs_rec.config.training import TrainConfig
+from aefs_rec.embedding.incidence import offsets_of
 from aefs_rec.features.initial_rows import InitialRows
 from aefs_rec.parallel.plan import TABLE, SelectiveSharder, meta_collections, plan_tables
 from aefs_rec.parallel.routing import Request, Router, scattering_stride
@@ -37,10 +38,9 @@ class ShardedRows:
         self._collections = collections
         self.widths, self.wire_dtype = widths, wire_dtype
         shards = self._collections["main"].module_sharding_plan[TABLE].sharding_spec.shards
-        starts = [shard.shard_offsets[0] for shard in shards]
         self.rows = sum(shard.shard_sizes[0] for shard in shards)
-        self.first_row = starts[loader_group.rank()]
-        self.router = Router(loader_group, self.rows, starts)
+        self.first_row = shards[loader_group.rank()].shard_offsets[0]
+        self.router = Router(loader_group, self.rows, shards[0].shard_sizes[0])
 
     def shard(self, name: str) -> Tensor:
         """This rank's rows of one table, in place."""
@@ -55,16 +55,17 @@ class ShardedRows:
 
     def fetch(self, name: str, request: Request) -> "Fetch":
         """Read this shard's part of a request and start sending it. Collective."""
-        count = len(request.local_rows)
-        offsets = torch.arange(count + 1, device=request.local_rows.device)
+        rows, sizes, count = request.owned.rows, request.owned.sizes, len(request.owned)
+        offsets = (
+            torch.arange(count + 1, device=rows.device) if sizes is None else offsets_of(sizes)
+        )
         bags = KeyedJaggedTensor(
             [TABLE],
-            request.local_rows,
-            lengths=offsets.diff(),
-            offsets=offsets,
+            rows,
+            offsets=offsets.long(),
             stride=count,
-            length_per_key=[count],
-            offset_per_key=[0, count],
+            length_per_key=[len(rows)],
+            offset_per_key=[0, len(rows)],
         )
         collection = self._collections[name]
         if count:
@@ -122,7 +123,7 @@ class Fetch:
         self._arrival = tables.router.answer(request, outgoing)
 
     def wait(self) -> Tensor:
-        """One row for each requested id: a leaf, which needs a gradient if any are recorded."""
+        """One vector for each requested bag: a leaf, which needs a gradient if any are recorded."""
         return self._arrival().float().requires_grad_(torch.is_grad_enabled())
 
     def send_gradient(self, gradient: Tensor) -> Callable[[], None]:

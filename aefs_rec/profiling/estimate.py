@@ -59,18 +59,18 @@ def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
     assert train.batch_size is not None
     runtime = psutil.Process().memory_info().rss  # This process has loaded what a rank loads.
     blocks = data.batches("train", train.batch_size, world_size=size)
-    step = rehearse(schema, config.model, list(islice(blocks, REHEARSED_BATCHES)))
+    step = rehearse(schema, config.model, list(islice(blocks, REHEARSED_BATCHES)), size)
     widths = step.method.table_widths
 
     tables = table_figures(schema, widths, train.table_optimizer)
     fields = field_figures(schema, widths, train.table_optimizer)
     for name, table in tables.items():
-        fetched = step.main_rows if name == "main" else step.field_rows.sum()
+        fetched = step.main_parts if name == "main" else step.all_parts
         table.buffers = round(size * fetched * 4 * table.width * ROW_COPIES)
     row_buffers = sum(table.buffers or 0 for table in tables.values())
-    for field, distinct in zip(schema.fields, step.field_rows.tolist(), strict=True):
+    for field, read in zip(schema.fields, step.field_rows.tolist(), strict=True):
         own = fields[field.table]
-        own.rows_per_step = (own.rows_per_step or 0) + size * distinct
+        own.rows_per_step = (own.rows_per_step or 0) + size * read
         own.buffers = round(row_buffers * own.rows_per_step / max(size * step.field_rows.sum(), 1))
 
     host_memory = (cluster.host_memory or psutil.virtual_memory().total) // cluster.ranks_per_host
@@ -142,20 +142,19 @@ def _verdict(largest: RankFigures, limit: int, host_memory: int) -> tuple[bool, 
 
 
 def _traffic(step: Rehearsal, config: Config, cluster: Cluster) -> Traffic:
-    """An id goes out once, with a byte if there is a mask; a row comes in, and its gradient out."""
+    """An id goes out once. A part takes a byte of any mask, a vector in, and its gradient out."""
     others, widths = cluster.ranks - 1, step.method.table_widths
     both_ways = 2 * getattr(torch, config.train.wire_precision).itemsize
-    all_rows = float(step.field_rows.sum())
 
-    def sent(main_rows: float, aux_width: int, masked: bool) -> float:
-        each = all_rows * (4 + masked + both_ways * aux_width)
-        return others * (each + main_rows * both_ways * widths["main"])
+    def sent(main_parts: float, aux_width: int, masked: bool) -> float:
+        each = 4 * float(step.field_rows.sum()) + step.all_parts * (masked + both_ways * aux_width)
+        return others * (each + main_parts * both_ways * widths["main"])
 
-    lookups = sent(step.main_rows, widths.get("aux", 0), step.selects)
+    lookups = sent(step.main_parts, widths.get("aux", 0), step.selects)
     return Traffic(
         lookups,
-        sent(all_rows, widths.get("aux", 0), step.selects),
-        sent(all_rows, 0, False),
+        sent(step.all_parts, widths.get("aux", 0), step.selects),
+        sent(step.all_parts, 0, False),
         lookups * (cluster.ranks - cluster.ranks_per_host) / max(others, 1),
         2 * others * sum(weight.nbytes for weight in step.method.parameters()),  # by a ring
     )

@@ -81,6 +81,11 @@ class Method(nn.Module):
         held_out = set() if self.selector is None else set(self.selector.parameters())
         return nn.ParameterList(weight for weight in self.parameters() if weight not in held_out)
 
+    @property
+    def gates_rows(self) -> bool:
+        """If so, it needs every id's own row, and no list is summed by its owners."""
+        return type(self).gate_rows is not Method.gate_rows
+
     def gate_rows(self, rows: Tensor, ids: NDArray[np.int64]) -> Tensor:
         """For a method that selects values: the rows of a batch's distinct ids, before pooling."""
         return rows

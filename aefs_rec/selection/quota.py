@@ -52,7 +52,7 @@ class TopK(nn.Module):
 
 
 class Budget(TopK):
-    """Of the k worthiest slots, those whose worth per distinct row is above a price.
+    """Of the k worthiest slots, those whose worth per row read is above a price.
 
     In training, the price is the lowest that keeps the rank's batch within the budget. Scoring
     uses its running mean, so that a row's fields do not depend on the rows around it.
@@ -89,15 +89,16 @@ class Budget(TopK):
         return (worth - cost.log() + self.pins).where(super().forward(worth, batch), -math.inf)
 
     def _price(self, priority: Tensor, batch: Batch) -> Tensor:
-        # A row is fetched if any slot that holds it is selected, so its best slot decides.
-        best = batch.lookup.id_maximum(priority)
-        refused = len(best) - math.floor(self.share * len(best))
         finite = priority[priority.isfinite()]
         if not len(finite):
             return priority.new_zeros(())
+        # A bag is fetched if any slot that holds it is selected, so its best slot decides.
+        best, order = batch.lookup.bag_maximum(priority).sort(descending=True)
+        sizes, allowed = batch.lookup.bag_sizes, self.share * sum(batch.lookup.field_rows)
+        spent = (torch.ones_like(order) if sizes is None else sizes[order]).cumsum(0)
+        refused = best.where(spent > math.floor(allowed), -math.inf)
         # Midway between what is refused and what is not, so that a mean of prices flips no tie.
-        below = best.kthvalue(refused).values if refused else priority.new_tensor(-math.inf)
-        below = below.clamp(finite.min() - 1, finite.max())
+        below = F.pad(refused, (0, 1), value=-math.inf).max().clamp(finite.min() - 1, finite.max())
         return (below + finite.where(finite > below, below + 2).min()) / 2
 
 

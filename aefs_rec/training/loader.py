@@ -13,7 +13,6 @@ from torch import Tensor
 
 from aefs_rec.embedding.batch import Batch, Batcher
 from aefs_rec.features.block import Block
-from aefs_rec.features.schema import Schema
 from aefs_rec.parallel.routing import Request, Router
 
 BATCHES_AHEAD = 2
@@ -25,7 +24,7 @@ class Loaded:
     batch: Batch
     ids: NDArray[np.int64]
     request: Request
-    """All distinct ids of the batch, which their owners now hold."""
+    """All bags of the batch, whose ids their owners now hold."""
     bytes_sent: int
 
 
@@ -36,8 +35,8 @@ class Loader:
     order, even when a validation interrupts an epoch or training stops early.
     """
 
-    def __init__(self, schema: Schema, router: Router, device: torch.device, ahead: bool) -> None:
-        self._batcher, self._router, self._device = Batcher(schema), router, device
+    def __init__(self, batcher: Batcher, router: Router, device: torch.device, ahead: bool) -> None:
+        self._batcher, self._router, self._device = batcher, router, device
         self._thread = ThreadPoolExecutor(1, "aefs-loader") if ahead else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -63,7 +62,7 @@ class Loader:
         if block is None:
             return None
         batch, ids = self._batcher(block)
-        loaded = Loaded(block, batch, ids, *self._router.request(ids))
+        loaded = Loaded(block, batch, ids, *self._router.request(ids, batch.lookup.bag_sizes))
         if self._stream is None:
             return loaded
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):

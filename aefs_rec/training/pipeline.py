@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aefs_rec.config.run import Config
-from aefs_rec.embedding.batch import Batch
+from aefs_rec.embedding.batch import Batch, Batcher
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
@@ -58,8 +58,9 @@ class Pipeline:
         self.phases = Phases()
         self.stop_requested = False
         """Set on any rank, it shows in the next `Step` on all of them."""
+        batcher = Batcher(schema, None if self.method.gates_rows else world.size)
         ahead = config.train.pipeline != "off"
-        self._load = Loader(schema, self.tables.router, world.device, ahead)
+        self._load = Loader(batcher, self.tables.router, world.device, ahead)
 
     def close(self) -> None:
         self._load.close()
@@ -144,7 +145,7 @@ class Pipeline:
             counts = [
                 len(batch),
                 selected.lookup.id_count,
-                len(rows),
+                sum(selected.lookup.field_rows),
                 sum(batch.lookup.field_rows),
                 self.tables.router.bytes_sent - sent_before + selected.loaded.bytes_sent,
                 self.stop_requested,

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,11 +6,22 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from aefs_rec.embedding.batch import Batcher
+from aefs_rec.embedding.incidence import Incidence
 from aefs_rec.embedding.vectors import FEW_SAMPLES
 from aefs_rec.features.schema import Schema
-from tests.reference import MIXED, SPARSE, full_lookup, random_block, selected_rows, slots
+from tests.reference import (
+    LONG,
+    LONGEST,
+    MIXED,
+    SPARSE,
+    full_lookup,
+    random_block,
+    selected_rows,
+    slots,
+)
 
-LISTS_ONLY = Schema(MIXED.fields[-2:])
+LISTS_ONLY = Schema(LONG.fields[-3:])
+LONG_ONLY = Schema(LONG.fields[-3:-2])
 OPERATIONS = {
     "linear": (lambda v, w: v.linear(w), lambda e, w: torch.einsum("bfd,fdh->bh", e, w)),
     "sum": (lambda v, w: v.sum(), lambda e, w: e.sum(1)),
@@ -18,29 +30,39 @@ OPERATIONS = {
 }
 
 
+def bag_sizes(lookup):
+    ones = torch.ones(sum(lookup.field_bags), dtype=torch.int32)
+    return ones if lookup.bag_sizes is None else lookup.bag_sizes
+
+
 @pytest.mark.parametrize("operation", OPERATIONS)
-@settings(max_examples=25, derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(
-    schema=st.sampled_from([MIXED, SPARSE, LISTS_ONLY]),
+    schema=st.sampled_from([LONG, SPARSE, LISTS_ONLY, LONG_ONLY]),
+    owners=st.sampled_from([None, 2]),
     rows=st.sampled_from([0, 1, 7, FEW_SAMPLES + 5]),
     share=st.sampled_from([None, 0.0, 0.1, 0.5, 1.0]),
     seed=st.integers(0, 1000),
 )
-def test_selective_lookup_equals_a_full_lookup_with_a_mask(operation, schema, rows, share, seed):
+def test_selective_lookup_equals_a_full_lookup_with_a_mask(
+    operation, schema, owners, rows, share, seed
+):
     torch.manual_seed(seed)
-    block = random_block(schema, rows, seed)
+    block = random_block(schema, rows, seed, LONGEST)
     table = torch.randn(schema.total_rows, 6, requires_grad=True)
     weight = torch.randn(len(schema), 6, 3, requires_grad=True)
     gates = torch.rand(rows, len(schema), requires_grad=True)
     mask = torch.rand(rows, len(schema)) < (1 if share is None else share)
 
-    batch, ids = Batcher(schema)(block)
+    batch, ids = Batcher(schema, owners)(block)
     lookup, ids = batch.lookup, torch.from_numpy(ids)
     if share is not None:
+        sizes = bag_sizes(lookup)
         lookup, needed = lookup.keep(mask)
-        ids = ids[needed]
+        ids = ids[needed.repeat_interleave(sizes)]
+    bags = torch.segment_reduce(table[ids], "sum", lengths=bag_sizes(lookup), unsafe=True)
     fast, plain = OPERATIONS[operation]
-    actual = fast(lookup.embed(table[ids]).scaled(gates), weight)
+    actual = fast(lookup.embed(bags).scaled(gates), weight)
     expected = plain(full_lookup(schema, block, table) * (gates * mask)[:, :, None], weight)
 
     assert_close(actual, expected, atol=1e-4, rtol=1e-4)
@@ -54,7 +76,9 @@ def test_selective_lookup_equals_a_full_lookup_with_a_mask(operation, schema, ro
     chosen = [
         (field, rows) for sample, field, rows, _ in slots(schema, block) if mask[sample, field]
     ]
-    assert len(ids) == len({(field, row) for field, rows in chosen for row in rows})
+    assert len(ids) == sum(lookup.field_rows)
+    if owners is None:
+        assert len(ids) == len({(field, row) for field, rows in chosen for row in rows})
     assert lookup.id_count == sum(len(rows) for _, rows in chosen)
 
 
@@ -66,7 +90,7 @@ def test_each_id_takes_the_greatest_value_of_its_slots():
     for sample, field, rows, _ in slots(MIXED, block):
         for row in rows:
             best[field, row] = max(best.get((field, row), -9), values[sample, field].item())
-    assert batch.lookup.id_maximum(values).tolist() == [best[key] for key in sorted(best)]
+    assert batch.lookup.bag_maximum(values).tolist() == [best[key] for key in sorted(best)]
 
 
 def test_a_digest_belongs_to_its_row():
@@ -74,3 +98,32 @@ def test_a_digest_belongs_to_its_row():
     whole, part = (Batcher(MIXED)(rows)[0].digests for rows in (block, block.slice(10, 20)))
     assert whole[10:20].tolist() == part.tolist()
     assert len(set(whole.tolist())) == 30
+
+
+def test_only_lists_that_could_outnumber_their_owners_sums_are_left_to_them():
+    block = random_block(LONG, 100, 0, LONGEST)
+    few, many = (Batcher(LONG, owners)(block)[0].lookup for owners in (2, 16))
+    assert few.field_bags[-3:] == [100, 40, 9]
+    assert few.field_rows[-3:] == [block.list_lengths[:, 0].sum(), 40, 9]
+    assert many.bag_sizes is None
+
+
+def test_lists_of_few_ids_are_multiplied_before_they_are_summed():
+    block, schema = random_block(LISTS_ONLY, 100, 0, 2), LISTS_ONLY
+    table = torch.randn(schema.total_rows, 64, requires_grad=True)
+    weight = torch.randn(len(schema), 64, 3, requires_grad=True)
+    batch, ids = Batcher(schema)(block)
+    vectors = batch.lookup.embed(table[ids])
+    actual = vectors.linear(weight)
+    assert "rows" not in vars(vectors)
+    expected = torch.einsum("bfd,fdh->bh", full_lookup(schema, block, table), weight)
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(y.sin().sum(), [table, weight]) for y in (actual, expected)]
+    assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+def test_ids_too_large_to_pack_into_32_bits_stay_distinct():
+    keys = np.array([[2**31 - 1, 0], [5, 2**31 - 1], [2**31 - 1, 0]], np.int32)
+    slots, distinct, counts = Incidence.of_columns(keys)
+    assert (distinct.tolist(), counts) == ([5, 2**31 - 1, 0, 2**31 - 1], [2, 2])
+    assert slots.row.tolist() == [1, 2, 0, 3, 1, 2]

@@ -10,18 +10,20 @@ from torch.testing import assert_close
 from aefs_rec.errors import UserError
 from aefs_rec.selection.method import Choice
 from tests.harness import on_ranks
-from tests.reference import MIXED, full_lookup, random_block, selected_rows
+from tests.reference import LONG, LONGEST, MIXED, full_lookup, random_block, selected_rows
 from tests.stepping import logits, make_pipeline, shares, small_config, weights
 
 # The one-row batch leaves all ranks but one without rows.
-BLOCKS = [random_block(MIXED, rows, seed) for seed, rows in enumerate([160, 160, 2, 160, 1])]
-NEVER_SELECTED = MIXED.names.index("tags")
+SIZES = [160, 160, 2, 160, 1]
+BLOCKS = [random_block(MIXED, rows, seed) for seed, rows in enumerate(SIZES)]
+LONG_BLOCKS = [random_block(LONG, rows, seed, LONGEST) for seed, rows in enumerate(SIZES)]
+NEVER_SELECTED = LONG.names.index("tags")
 
 
 def masks():
     generator = torch.Generator().manual_seed(0)
-    for block in BLOCKS:
-        mask = torch.rand(len(block), len(MIXED), generator=generator) < 0.5
+    for block in LONG_BLOCKS:
+        mask = torch.rand(len(block), len(LONG), generator=generator) < 0.5
         mask[:, NEVER_SELECTED] = False
         yield mask
 
@@ -31,10 +33,10 @@ def train_with_given_masks(world, config):
         mask[len(mask) * world.rank // world.size : len(mask) * (world.rank + 1) // world.size]
         for mask in masks()
     )
-    with closing(make_pipeline(world, MIXED, config)) as pipeline:
+    with closing(make_pipeline(world, LONG, config)) as pipeline:
         pipeline.method.choose = lambda batch, aux: Choice(next(mine).to(world.device))
         before = weights(pipeline)
-        losses = [step.loss for step in pipeline.train(shares(world, BLOCKS))]
+        losses = [step.loss for step in pipeline.train(shares(world, LONG_BLOCKS))]
         return before, losses, weights(pipeline)
 
 
@@ -43,10 +45,10 @@ def train_in_plain_pytorch(start, settings):
     dense = [value for name, value in state.items() if name.startswith("backbone")]
     adam = torch.optim.Adam(dense, lr=settings.learning_rate)
     squares, losses = {"main": 0, "aux": 0}, []
-    for block, mask in zip(BLOCKS, masks(), strict=True):
-        main = full_lookup(MIXED, block, state["main"]) * mask[:, :, None]
+    for block, mask in zip(LONG_BLOCKS, masks(), strict=True):
+        main = full_lookup(LONG, block, state["main"]) * mask[:, :, None]
         hidden = state["backbone.first.bias"]
-        aux = full_lookup(MIXED, block, state["aux"])
+        aux = full_lookup(LONG, block, state["aux"])
         for part, vectors in enumerate([main, aux]):
             weight = state[f"backbone.first.weights.{part}"]
             hidden = hidden + torch.einsum("bfd,fdh->bh", vectors, weight)
@@ -83,9 +85,9 @@ def test_sharded_selective_training_equals_plain_pytorch(ranks, optimizer):
     assert losses == pytest.approx(expected_losses, rel=1e-5)
     assert_close(after, expected, atol=1e-5, rtol=1e-4)
 
-    touched = set().union(*map(selected_rows, [MIXED] * len(BLOCKS), BLOCKS, masks()))
-    unselected = sorted(set(range(MIXED.total_rows)) - touched)
-    assert set(range(MIXED.first_rows[NEVER_SELECTED], MIXED.total_rows)) <= set(unselected)
+    touched = set().union(*map(selected_rows, [LONG] * len(LONG_BLOCKS), LONG_BLOCKS, masks()))
+    unselected = sorted(set(range(LONG.total_rows)) - touched)
+    assert set(range(LONG.first_rows[NEVER_SELECTED], LONG.total_rows)) <= set(unselected)
     assert torch.equal(after["main"][unselected], before["main"][unselected])
     assert (after["main"] != before["main"]).any(1).sum() > 0.9 * len(touched)
 

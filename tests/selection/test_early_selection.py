@@ -17,7 +17,7 @@ from aefs_rec.training.job import train_on
 from aefs_rec.training.run_folder import RunFolder
 from benchmarks.accuracy import planted_share
 from tests.harness import on_ranks
-from tests.reference import MIXED, SPARSE, random_block
+from tests.reference import LONG, LONGEST, SPARSE, random_block
 
 
 def batch_of(schema, rows=200):
@@ -34,16 +34,18 @@ def test_top_k_takes_pins_first_and_the_earlier_of_equals():
         TopK(SPARSE, ModelConfig(pinned=("user", "item", "country")))
 
 
+@pytest.mark.parametrize("owners", [None, 2])
 @pytest.mark.parametrize("share", [0.2, 0.5, 0.9, 1.0])
-def test_a_budget_is_kept_and_nearly_spent(share):
+def test_a_budget_is_kept_and_nearly_spent(share, owners):
     torch.manual_seed(0)
-    batch, worth = batch_of(MIXED), torch.randn(200, len(MIXED))
-    budget = Budget(MIXED, ModelConfig(keep=1, budget=share, pinned=("country",)))
+    batch = Batcher(LONG, owners)(random_block(LONG, 200, 0, LONGEST))[0]
+    worth = torch.randn(200, len(LONG))
+    budget = Budget(LONG, ModelConfig(keep=1, budget=share, pinned=("country",)))
     for rate in (1.0, 1.0):
         budget.calibrate(worth, batch, rate)
     mask = budget(worth, batch)
-    needed = batch.lookup.keep(mask)[1]
-    assert share - 0.03 < needed.float().mean() <= share
+    spent = sum(batch.lookup.keep(mask)[0].field_rows) / sum(batch.lookup.field_rows)
+    assert share - 0.03 < spent <= share
     assert mask[:, 0].all()
     assert torch.equal(budget.eval()(worth, batch), mask)
 

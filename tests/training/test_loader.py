@@ -1,7 +1,7 @@
 import torch
 
 from aefs_rec.embedding.batch import Batcher
-from aefs_rec.parallel.routing import Request
+from aefs_rec.parallel.routing import Asked, Owned, Request
 from aefs_rec.training.loader import Loaded, map_tensors
 from tests.reference import MIXED, random_block
 
@@ -12,10 +12,16 @@ def test_a_loaded_batch_moves_whole_to_another_device():
     block.slice(0, 1)  # leaves a cached attribute on the block
     batch, ids = Batcher(MIXED)(block)
     order = torch.arange(len(ids))
-    loaded = Loaded(block, batch, ids, Request(order, [len(ids)], [len(ids)], order, order), 0)
+    request = Request(Owned(order, None), Asked(order, order, None), [len(ids)], [len(ids)])
+    loaded = Loaded(block, batch, ids, request, 0)
     moved = map_tensors(loaded, lambda tensor: tensor.to("meta"))
     lookup = moved.batch.lookup
-    tensors = [moved.batch.labels, moved.request.by_id, lookup.weights, lookup.pooling.row_offsets]
+    tensors = [
+        moved.batch.labels,
+        moved.request.asked.bag,
+        lookup.weights,
+        lookup.pooling.row_offsets,
+    ]
     assert all(tensor.is_meta for tensor in tensors)
     assert moved.block.labels is block.labels
     assert lookup.field_rows == batch.lookup.field_rows
