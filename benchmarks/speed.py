@@ -49,6 +49,7 @@ class Flags:
 def measure(flags: Flags) -> None:
     """On the ranks that were started; rank 0 writes one JSON file."""
     from aefs_rec.parallel.allocator import keep_freed_memory
+    from aefs_rec.parallel.cores import own_cores
     from aefs_rec.parallel.world import join_world
     from benchmarks.contenders import compare
     from benchmarks.workloads import WORKLOADS
@@ -56,7 +57,7 @@ def measure(flags: Flags) -> None:
     keep_freed_memory()
     swept = {name: values for name in SWEEPS if (values := getattr(flags, name))}
     train, cases = json.loads(flags.train), []
-    with join_world(train.get("device", "auto"), timeout=3600) as world:
+    with join_world(train.get("device", "auto"), timeout=3600) as world, own_cores(world):
         for name, *values in product(flags.workloads, *swept.values()):
             changes = dict(zip(swept, values, strict=True))
             workload = replace(WORKLOADS[name], **changes)

@@ -18,6 +18,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.measure.quality import auc
 from aefs_rec.parallel.allocator import keep_freed_memory
+from aefs_rec.parallel.cores import own_cores
 from aefs_rec.parallel.world import World, join_world
 from aefs_rec.training.loop import Trainer
 from aefs_rec.training.pipeline import Pipeline
@@ -56,6 +57,7 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     if config.train.warm_start and not world.on_first(folder.is_run):
         check_warm_start(config, data.schema, RunFolder(Path(config.train.warm_start)), world)
     with (
+        own_cores(world),
         closing(Pipeline(data.schema, config, world)) as pipeline,
         folder.held_by(world, config, data),
     ):
