@@ -1,13 +1,18 @@
 """The data sets and fixed splits of the accuracy figures."""
 
 import gzip
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from aefs_rec.config.data import DataConfig, FieldConfig
+from aefs_rec.data.cache import cached_files
 from aefs_rec.data.prepare import cache_folder
-from aefs_rec.data.synthetic import SPLITS, SyntheticLog
+from aefs_rec.data.splits import SPLITS
+from aefs_rec.data.synthetic import SyntheticLog
 
 SYNTHETIC = {
     "synthetic": SyntheticLog(),
@@ -19,6 +24,13 @@ SYNTHETIC = {
 }
 NAMES = ("criteo", "movielens", *SYNTHETIC)
 SINGLE_VALUED = ("user", "item", "sex", "age", "occupation", "zip", "year")
+CRITEO = DataConfig(format="criteo")
+MOVIELENS = DataConfig(
+    format="parquet",
+    label="label",
+    min_count=1,
+    fields=(*map(FieldConfig, SINGLE_VALUED), FieldConfig("genres", kind="multi")),
+)
 
 
 def data_config(name: str, source: Path | None) -> DataConfig:
@@ -28,39 +40,26 @@ def data_config(name: str, source: Path | None) -> DataConfig:
         return SYNTHETIC[name].write(cache, DataConfig())
     if source is None:
         raise SystemExit(f"{name} needs --source, or AEFS_DATA.")
-    folder = cache / f"benchmark-{name}"
-    folder.mkdir(parents=True, exist_ok=True)
-    return {"criteo": _criteo, "movielens": _movielens}[name](source, folder)
+    file, split, config = {
+        "criteo": (source / "criteo/train.txt.gz", _split_criteo, CRITEO),
+        "movielens": (source / "movielens-1m/joined.parquet", _split_movielens, MOVIELENS),
+    }[name]
+    identity = file.read_bytes() + Path(__file__).read_bytes()
+    train, valid, test = cached_files(cache, identity, partial(split, file), SPLITS)
+    return replace(config, path=train, valid_path=valid, test_path=test)
 
 
-def _criteo(source: Path, folder: Path) -> DataConfig:
+def _split_criteo(file: Path, folder: Path) -> None:
     """Row i is test if i % 10 is 9, and validation if it is 8."""
-    train, valid, test = (folder / f"{split}.txt" for split in SPLITS)
-    if not test.exists():
-        lines = gzip.decompress((source / "criteo/train.txt.gz").read_bytes()).splitlines(True)
-        train.write_bytes(b"".join(line for row, line in enumerate(lines) if row % 10 < 8))
-        valid.write_bytes(b"".join(lines[8::10]))
-        test.write_bytes(b"".join(lines[9::10]))
-    return DataConfig(path=str(train), valid_path=str(valid), test_path=str(test), format="criteo")
+    lines = gzip.decompress(file.read_bytes()).splitlines(True)
+    train = [line for row, line in enumerate(lines) if row % 10 < 8]
+    for split, rows in zip(SPLITS, (train, lines[8::10], lines[9::10]), strict=True):
+        (folder / split).write_bytes(b"".join(rows))
 
 
-def _movielens(source: Path, folder: Path) -> DataConfig:
+def _split_movielens(file: Path, folder: Path) -> None:
     """The first 80% of the shuffled file is training, the next 10% validation."""
-    train, valid, test = (folder / f"{split}.parquet" for split in SPLITS)
-    if not test.exists():
-        table = pq.read_table(source / "movielens-1m/joined.parquet")
-        first, second = len(table) * 8 // 10, len(table) * 9 // 10
-        pq.write_table(table[:first], train)
-        pq.write_table(table[first:second], valid)
-        pq.write_table(table[second:], test)
-    return DataConfig(
-        path=str(train),
-        valid_path=str(valid),
-        test_path=str(test),
-        label="label",
-        min_count=1,
-        fields=(
-            *(FieldConfig(name) for name in SINGLE_VALUED),
-            FieldConfig("genres", kind="multi"),
-        ),
-    )
+    table = pq.read_table(file)
+    cuts = [len(table) * tenths // 10 for tenths in (0, 8, 9, 10)]
+    for split, (start, stop) in zip(SPLITS, pairwise(cuts), strict=True):
+        pq.write_table(table[start:stop], folder / split)

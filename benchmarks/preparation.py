@@ -4,6 +4,7 @@ python -m benchmarks.preparation --rows 1000000 3000000 10000000
 """
 
 import multiprocessing
+import resource
 import tempfile
 import time
 from collections.abc import Callable
@@ -107,14 +108,14 @@ def _measure_here(step: Callable[[Path], int], path: Path) -> Measurement:
     wall, cpu = time.perf_counter(), time.process_time()
     result = step(path)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    # Not getrusage, whose peak a child inherits from its parent.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return Measurement(result, wall, cpu, int(status["VmHWM"].split()[0]) * 1024)
+    return Measurement(result, wall, cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 
 def measure(step: Callable[[Path], int], path: Path) -> Measurement:
-    """In a new process, so that the peak memory is the step's own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """In a new process. It is forked from a bare server, whose memory its peak includes."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measure_here, step, path).result()
 
 

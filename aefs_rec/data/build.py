@@ -70,7 +70,6 @@ def build(
     earlier: Encoder | None,
 ) -> None:
     """Write a prepared data set into `folder`. `sources` has "train" and any given splits."""
-    _log.info("Reading %s", config.path)
     recipe, assumptions = make_recipe(config, sources["train"])
     # The given splits are the smaller, so their faults are found before the long read.
     spills = {

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from aefs_rec.data.cache import mark_used
 from aefs_rec.data.permutation import permute
 from aefs_rec.data.store import RowStore, record_type
 from aefs_rec.errors import UserError
@@ -71,6 +72,7 @@ class Prepared:
             raise ValueError(f"batch size {batch_size}, rank {rank} of {world_size}")
         if start_row < 0 or (start_row < rows and start_row % batch_size):
             raise ValueError(f"row {start_row} does not start a batch of {batch_size}")
+        mark_used(self.folder)
         store = RowStore(self.folder / split, record_type(self.encoder))
         row_bytes = sum(self._file_sizes[path.name] for path in store.paths) / rows
         step = batch_size * max(int(_READ_BYTES / row_bytes * world_size / batch_size), 1)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 
@@ -11,15 +10,17 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig
+from aefs_rec.data.cache import cached_files
+from aefs_rec.data.splits import SPLITS
 
 LABEL = "click"
 CONTEXT = "context"
-SPLITS = ("train", "valid", "test")
 BLOCK_ROWS = 1 << 15
+_SIZES = (12, 20, 30, 50, 80, 120, 200, 400, 1000, 3000, 10_000, 30_000, 100_000)
+_FILES = [f"{split}.parquet" for split in SPLITS]
 
 
 @dataclass(frozen=True)
@@ -31,21 +32,7 @@ class SyntheticLog:
     equally often, so no fixed choice serves all samples.
     """
 
-    sizes: tuple[int, ...] = (
-        12,
-        20,
-        30,
-        50,
-        80,
-        120,
-        200,
-        400,
-        1000,
-        3000,
-        10_000,
-        30_000,
-        100_000,
-    )
+    sizes: tuple[int, ...] = _SIZES
     """Ids of each field but the context."""
     lengths: tuple[int, ...] = ()
     """List lengths of the first fields. A field with none, or 1, holds a single id."""
@@ -125,23 +112,15 @@ class SyntheticLog:
     def write(self, cache: Path, config: DataConfig) -> DataConfig:
         """Write the splits under `cache` unless they are there; returns `config` reading them."""
         recipe = repr(self).encode() + Path(__file__).read_bytes()
-        folder = cache / f"synthetic-{sha256(recipe).hexdigest()[:16]}"
-        folder.mkdir(parents=True, exist_ok=True)
-        paths = [folder / f"{split}.parquet" for split in SPLITS]
-        with FileLock(folder / "lock"):
-            for split, path in zip(SPLITS, paths, strict=True):
-                if not path.exists():
-                    self._write_split(split, path)
-        train, valid, test = map(str, paths)
+        train, valid, test = cached_files(cache, recipe, self._write_splits, _FILES)
         return msgspec.structs.replace(
             config, path=train, valid_path=valid, test_path=test, label=LABEL, format="parquet"
         )
 
-    def _write_split(self, split: str, path: Path) -> None:
-        partial = path.with_suffix(".partial")
-        tables = (table for table, _ in self.blocks(split))
-        first = next(tables)
-        with pq.ParquetWriter(partial, first.schema) as writer:
-            for table in chain([first], tables):
-                writer.write_table(table)
-        partial.rename(path)
+    def _write_splits(self, folder: Path) -> None:
+        for split, name in zip(SPLITS, _FILES, strict=True):
+            tables = (table for table, _ in self.blocks(split))
+            first = next(tables)
+            with pq.ParquetWriter(folder / name, first.schema) as writer:
+                for table in chain([first], tables):
+                    writer.write_table(table)

@@ -1,5 +1,6 @@
 import io
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,11 +9,13 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+from filelock import FileLock
 
-from aefs_rec.config.data import FieldConfig
+from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data import prepare as cache
 from aefs_rec.data.files import find_files
 from aefs_rec.data.stream import encode_files
+from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.errors import UserError
 
 
@@ -46,6 +49,30 @@ def test_a_failed_or_damaged_entry_is_never_reused(prepared, write, log, builds,
     os.truncate(prepared(path).folder / "train.rows", 10)
     assert sum(map(len, prepared(path).batches("train", 64))) == 160
     assert len(builds) == 2
+
+
+def test_a_build_removes_old_entries_and_what_killed_builds_left(prepared, write, log):
+    path = write("log.csv", log)
+    old, reused, read = (prepared(path, split_seed=seed) for seed in range(3))
+    for data in (old, reused, read):
+        os.utime(data.folder, (0, time.time() - 31 * 24 * 3600))
+    prepared(path, split_seed=1)
+    next(read.batches("train", 8))
+    killed, running, foreign = (
+        write(f"cache/{name}.partial/rows", "").parent for name in ("a" * 24, "b" * 24, "notes")
+    )
+    for folder in (killed, foreign):
+        folder.with_suffix(".lock").touch()
+    with FileLock(running.with_suffix(".lock")):
+        new = prepared(path, split_seed=3)
+    left = {entry.stem for entry in new.folder.parent.iterdir()}
+    assert left == {kept.stem for kept in (reused.folder, read.folder, new.folder, running, foreign)}
+    assert running.exists()
+
+
+def test_an_unwritable_cache_is_a_message(write):
+    with pytest.raises(UserError, match=r"Set data\.cache"):
+        SyntheticLog(rows=80).write(write("file", ""), DataConfig())
 
 
 def test_fitting_sees_training_rows_only_and_new_users_stay_apart(prepared, write, log):
