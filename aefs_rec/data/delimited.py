@@ -119,6 +119,8 @@ class Layout:
             return table
         positions = [str(position) for position in range(len(self.names))]
         quoted = self.syntax.quoting and b'"' in data
+        if quoted and b"\r" in data:  # Arrow drops the \n of a quoted \r\n that spans two blocks.
+            block_bytes = len(data) + 1
         table = csv.read_csv(
             pa.BufferReader(data),
             csv.ReadOptions(column_names=positions, use_threads=False, block_size=block_bytes),
@@ -152,7 +154,7 @@ def read_delimited(
             end = layout.syntax.complete(data)
             if end:
                 rows = data[:end]
-                yield Piece(partial(layout.parse, rows), partial(layout.line_of, rows, line))
+                yield Piece(partial(layout.parse, rows), end, partial(layout.line_of, rows, line))
                 line += _count_lines(data, end)
             rest = data[end:]
             if rest and (ended or not (end or start)):
@@ -162,7 +164,7 @@ def read_delimited(
 
 
 def _open(file: File, encoding: str) -> pa.NativeFile:
-    stream = file.system.open_input_stream(file.path)
+    stream = file.system.open_input_stream(file.path, file.compression)
     if codecs.lookup(encoding).name == "utf-8":
         return stream
     return pa.transcoding_input_stream(stream, encoding, "utf-8")

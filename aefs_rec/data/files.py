@@ -12,7 +12,7 @@ from pyarrow import fs
 
 from aefs_rec.errors import UserError
 
-_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,19 @@ class File:
     """Columns that `key=value` folders stand for."""
 
     @property
+    def name(self) -> str:
+        return PurePosixPath(self.path).name
+
+    @property
+    def compression(self) -> str | None:
+        """Arrow's own detection knows lower-case extensions only."""
+        return _COMPRESSIONS.get(PurePosixPath(self.path.lower()).suffix)
+
+    @property
     def extension(self) -> str:
         """That of the content, if the file is compressed."""
         name = PurePosixPath(self.path.lower())
-        return PurePosixPath(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
+        return PurePosixPath(name.stem).suffix if self.compression else name.suffix
 
     def sibling(self, name: str) -> Self:
         return type(self)(self.system, str(PurePosixPath(self.path).with_name(name)))

@@ -20,6 +20,12 @@ SIDE_FILES = {
 }
 
 
+def find_ratings(files: list[File]) -> list[File]:
+    """Beside a `.dat` file of ratings, other files are notes or converted copies."""
+    ratings = [file for file in files if file.name not in SIDE_FILES]
+    return [file for file in ratings if file.extension == ".dat"] or ratings
+
+
 def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:
     sides = {name: _read_side(ratings.sibling(name), names) for name, names in SIDE_FILES.items()}
     titles = sides["movies.dat"]["title"]
@@ -27,7 +33,7 @@ def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:
     sides["movies.dat"] = sides["movies.dat"].append_column("year", years)
     dialect = Dialect("movielens", "::")
     for piece in read_delimited(ratings, dialect, RAW_FORMATS["movielens"], labelled):
-        yield Piece(partial(_join, piece, sides), piece.line_of)
+        yield Piece(partial(_join, piece, sides), piece.size, piece.line_of)
 
 
 def _read_side(file: File, names: tuple[str, ...]) -> pa.Table:

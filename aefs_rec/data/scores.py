@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import NUMBER, is_list, whole
-from aefs_rec.features.multi_value import list_lengths
+from aefs_rec.features.cells import NUMBER, is_list, spelled_out, whole, without_dictionaries
+from aefs_rec.features.multi_value import join_lists
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 
@@ -28,7 +27,7 @@ def check_destination(out: Path, data: str) -> None:
 def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
     """There must be at least one table. Returns the number of rows."""
     partial, rows = out.with_name(f".{out.name}.{os.getpid()}.partial"), 0
-    tables = map(_for_spreadsheets if out.suffix == ".csv" else _decoded, tables)
+    tables = map(_for_spreadsheets if out.suffix == ".csv" else without_dictionaries, tables)
     try:
         first = next(tables)
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -45,21 +44,13 @@ def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
     return rows
 
 
-def _decoded(table: pa.Table) -> pa.Table:
-    """Whether a column comes as a dictionary differs from piece to piece of one file."""
-    types = [
-        kind.value_type if pa.types.is_dictionary(kind) else kind for kind in table.schema.types
-    ]
-    return table.cast(pa.schema(zip(table.column_names, types, strict=True)))
-
-
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
     columns = []
-    for column in map(whole, _decoded(table).columns):
+    for column in map(whole, without_dictionaries(table).columns):
         if is_list(column.type):
-            offsets = np.append(0, list_lengths(column).cumsum())
-            values = column.flatten().cast(pa.string()).fill_null("")
-            column = pc.binary_join(pa.LargeListArray.from_arrays(offsets, values), "|")
+            column = join_lists(column, column.flatten().cast(pa.string()).fill_null(""))
+        elif isinstance(column.type, pa.BaseExtensionType):
+            column = spelled_out(column)
         is_text = "string" in str(column.type) or "binary" in str(column.type)
         columns.append(_inert(column.cast(pa.string())) if is_text else column)
     return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePosixPath
+from itertools import chain, groupby, islice
 from typing import Self, TypeVar
 
 import numpy as np
@@ -16,19 +16,22 @@ from aefs_rec.config.data import Format
 from aefs_rec.data.delimited import read_delimited
 from aefs_rec.data.files import File, find_files
 from aefs_rec.data.formats import RAW_FORMATS
-from aefs_rec.data.movielens import SIDE_FILES, read_movielens
+from aefs_rec.data.movielens import SIDE_FILES, find_ratings, read_movielens
 from aefs_rec.data.piece import Piece
 from aefs_rec.data.threads import map_in_order
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import RowError
+from aefs_rec.features.cells import RowError, without_dictionaries
 from aefs_rec.features.recipe import Dialect, Purpose, Recipe
 
 R = TypeVar("R")
 Select = Callable[[Sequence[str]], dict[str, int]]
+_Part = tuple[File, Piece]
 
 _log = logging.getLogger(__name__)
 _PARQUET_VALUES = 2**21
 """About how many values of a Parquet file are read at a time. A long one counts as several."""
+_JOINED_BYTES = 2**22
+"""Small files are joined up to this size, because each table has a cost for each column."""
 _READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
 
 
@@ -42,7 +45,7 @@ class Source:
     def at(cls, location: str, dialect: Dialect) -> Self:
         files = find_files(location)
         if dialect.format == "movielens":
-            files = [file for file in files if PurePosixPath(file.path).name not in SIDE_FILES]
+            files = find_ratings(files)
             if not files:
                 raise UserError(f"{location}: no ratings there. Name ratings.dat or its folder.")
         source = cls(location, files, dialect)
@@ -74,18 +77,25 @@ class Source:
     def map(
         self, work: Callable[[pa.Table, File], R], *, labelled: bool, select: Select | None = None
     ) -> Iterator[R]:
-        """Apply `work` to each table, in threads. `select` spares reading unwanted columns."""
+        """Apply `work`, in threads, to each table and the file in which it starts.
 
-        def apply(item: tuple[File, Piece]) -> tuple[File, Piece, int, R | Exception | None]:
-            file, piece = item
+        `select` spares reading unwanted columns.
+        """
+
+        def apply(parts: list[_Part]) -> list[tuple[File, Piece, int, R | Exception | None]]:
+            file, piece = parts[0]
             try:
-                table = _with_partitions(piece.load(), file)
-                return file, piece, len(table), work(table, file) if len(table) else None
+                table = _load(parts)
+                return [(file, piece, len(table), work(table, file) if len(table) else None)]
             except _READ_ERRORS as error:
-                return file, piece, 0, error
+                if len(parts) == 1:
+                    return [(file, piece, 0, error)]
+            # One of the files has a fault, or other columns than the rest.
+            return [outcome for part in parts for outcome in apply([part])]
 
+        outcomes = map_in_order(apply, _small_files_together(self._pieces(labelled, select)))
         current, before, total, logged = None, 0, 0, time.monotonic()
-        for file, piece, rows, result in map_in_order(apply, self._pieces(labelled, select)):
+        for file, piece, rows, result in chain.from_iterable(outcomes):
             if file is not current:
                 current, before = file, 0
             if isinstance(result, RowError):
@@ -108,23 +118,23 @@ class Source:
     ) -> Iterator[R]:
         """Apply `then` to each clean batch."""
 
-        def work(table: pa.Table, file: File) -> tuple[File, set[int], R]:
+        def work(table: pa.Table, _: File) -> tuple[set[int], R]:
             batch = recipe.clean(table, purpose)
             labels = [] if purpose == "predict" else batch["label"].unique().to_pylist()
-            return file, set(labels), then(batch)
+            return set(labels), then(batch)
 
         seen: set[int] = set()
         select = partial(recipe.find, purpose=purpose)
-        for file, labels, result in self.map(work, labelled=purpose != "predict", select=select):
+        for labels, result in self.map(work, labelled=purpose != "predict", select=select):
             seen |= labels
             if {-1, 0} <= seen:
                 raise UserError(
-                    f"{file.path}: column {recipe.label!r} holds both -1 and 0. If both are "
+                    f"{self.location}: column {recipe.label!r} holds both -1 and 0. If both are "
                     "negative, set data.label_threshold = 0."
                 )
             yield result
 
-    def _pieces(self, labelled: bool, select: Select | None) -> Iterator[tuple[File, Piece]]:
+    def _pieces(self, labelled: bool, select: Select | None) -> Iterator[_Part]:
         for file in self.files:
             format = self.format_of(file)
             if format == "parquet":
@@ -138,6 +148,26 @@ class Source:
                     yield file, piece
             except _READ_ERRORS as error:
                 raise _in_file(file, error) from error
+
+
+def _small_files_together(parts: Iterator[_Part]) -> Iterator[list[_Part]]:
+    """Runs of whole files of one extension. Each piece of a file that has several is alone."""
+    run: list[_Part] = []
+    size = 0
+    for _, of_one_file in groupby(parts, lambda part: part[0].path):
+        first, *second = islice(of_one_file, 2)
+        file, piece = first
+        size += piece.size
+        if run and (second or size > _JOINED_BYTES or file.extension != run[0][0].extension):
+            yield run
+            run, size = [], piece.size
+        if second:
+            yield from ([part] for part in chain([first], second, of_one_file))
+            size = 0
+        else:
+            run.append(first)
+    if run:
+        yield run
 
 
 def _in_file(file: File, error: Exception) -> UserError:
@@ -165,7 +195,12 @@ def _read_parquet(file: File, select: Select | None) -> Iterator[Piece]:
         values = sum(group.column(at).num_values for at in range(group.num_columns))
         rows = max(_PARQUET_VALUES * group.num_rows // max(values, group.total_byte_size // 16), 1)
         for batch in parquet.iter_batches(min(rows, 2**18), columns=names, use_threads=False):
-            yield Piece(partial(pa.Table.from_batches, [batch]))
+            yield Piece(partial(pa.Table.from_batches, [batch]), batch.get_total_buffer_size())
+
+
+def _load(parts: list[_Part]) -> pa.Table:
+    tables = [_with_partitions(piece.load(), file) for file, piece in parts]
+    return pa.concat_tables(map(without_dictionaries, tables)) if len(tables) > 1 else tables[0]
 
 
 def _with_partitions(table: pa.Table, file: File) -> pa.Table:

@@ -129,5 +129,7 @@ def _sorts(name: str, column: pa.ChunkedArray, typed: bool, decimal: str) -> dic
         found = matches(text, pattern)
         if found.any() and sort != "missing":
             sorts.setdefault(sort, text[int(found.argmax())].as_py()[:40])
+        if found.all():
+            break
         text = text.filter(~found)
     return sorts

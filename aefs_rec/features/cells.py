@@ -21,8 +21,15 @@ NO_NUMBER = r"|na|n/a|#n/a|<na>|-?nan|null|none|\\n"
 _WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
 _PLAIN = re.compile(r"(?!(?:true|false)$)[\w:/-]*", re.ASCII | re.IGNORECASE)
+_WIDER = {
+    pa.null(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.binary_view(): pa.binary(),
+    pa.float16(): pa.float32(),
+}
+"""Types for which Arrow lacks functions that are needed here."""
 _NAN = pa.scalar("nan")
-_TRUTH = {"true": "1", "t": "1", "yes": "1", "y": "1", "false": "0", "f": "0", "no": "0", "n": "0"}
+_TRUE, _FALSE = pa.array(["true", "t", "yes", "y"]), pa.array(["false", "f", "no", "n"])
 
 
 class RowError(UserError):
@@ -52,6 +59,20 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column
 
 
+def spelled_out(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """An extension type, such as UUID, as text."""
+    return pa.array([None if value is None else str(value) for value in column.to_pylist()])
+
+
+def without_dictionaries(table: pa.Table) -> pa.Table:
+    """Whether a column comes as a dictionary differs from piece to piece of one input."""
+    columns = [
+        column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+        for column in table.columns
+    ]
+    return pa.table(columns, table.column_names)
+
+
 @dataclass(frozen=True)
 class Cells:
     """A column as its distinct `values` and, for each cell, an index into them."""
@@ -66,16 +87,16 @@ class Cells:
             advice = 'give it kind = "multi"' if is_list(column.type) else "add it to data.ignore"
             raise UserError(f"column {name!r} holds {column.type}, not single values; {advice}.")
         if isinstance(column.type, pa.BaseExtensionType):
-            return cls.of(name, pa.array([v if v is None else str(v) for v in column.to_pylist()]))
+            return cls.of(name, spelled_out(column))
         if pa.types.is_dictionary(column.type):
             column = whole(column)
             if not column.null_count and len(column.dictionary) <= len(column):
                 return cls(name, column.dictionary, column.indices.to_numpy().astype(np.int32))
             column = column.dictionary_decode()
-        if column.type in (pa.null(), pa.string_view()):
-            column = column.cast(pa.string())
-        if column.type == pa.float16():
-            column = column.cast(pa.float32())
+        if column.type in _WIDER:
+            column = column.cast(_WIDER[column.type])
+        elif pa.types.is_decimal(column.type) and column.type.bit_width < 128:
+            column = column.cast(pa.decimal128(column.type.precision, column.type.scale))
         encoded = pc.dictionary_encode(column if len(column) else whole(column), "encode")
         chunks = getattr(encoded, "chunks", [encoded])  # They share one dictionary.
         indices = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
@@ -155,7 +176,8 @@ class Cells:
         known = matches(text, NUMBER)
         if not known.all():
             others = pc.utf8_lower(text.filter(~known))
-            words = pa.array([_TRUTH.get(word, word) for word in others.to_pylist()], pa.string())
+            words = pc.if_else(pc.is_in(others, _FALSE), "0", others)
+            words = pc.if_else(pc.is_in(others, _TRUE), "1", words)
             text = pc.replace_with_mask(text, pa.array(~known), words)
             known[~known] = matches(words, NUMBER)
             bad = ~known

@@ -19,6 +19,7 @@ from aefs_rec.features.limits import MAX_FIELDS, MAX_LIST_LENGTH
 BRACKETED = r"\[.*\]"
 """How JSON, Python and NumPy write a list into a text cell."""
 _BRACKETED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+)""")
+_NULLS = ("null", "None", "nan")
 
 
 def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
@@ -28,6 +29,15 @@ def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
 def list_places(lengths: NDArray) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For each value of the flattened lists: its row, and its place in that row."""
     return np.repeat(np.arange(len(lengths)), lengths), ranges(np.zeros_like(lengths), lengths)
+
+
+def join_lists(lists: pa.Array, text: pa.Array) -> pa.Array:
+    """Each list as one text with bars, given the text of the flattened values."""
+    return pc.binary_join(_lists_of(text, list_lengths(lists)), pa.scalar("|", text.type))
+
+
+def _lists_of(values: pa.Array, lengths: NDArray) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
 
 
 def read_lists(field: FieldConfig, columns: Sequence[pa.ChunkedArray]) -> pa.LargeListArray:
@@ -54,8 +64,7 @@ def read_lists(field: FieldConfig, columns: Sequence[pa.ChunkedArray]) -> pa.Lar
             f"column {field.sources[0]!r} holds {lengths[long[0]]:,} values, over the limit of "
             f"{MAX_LIST_LENGTH:,}. Set the field's max_length to keep the first ones.",
         )
-    values = pa.DictionaryArray.from_arrays(indices, tokens, safe=False)
-    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
+    return _lists_of(pa.DictionaryArray.from_arrays(indices, tokens, safe=False), lengths)
 
 
 def keep_values(
@@ -101,15 +110,27 @@ def _split_text(text: pa.Array, separator: str) -> pa.Array:
 
 
 def _items(inside: str, separator: str) -> list[str]:
-    if "'" not in inside and '"' not in inside:
+    """The usual lists, without nulls or escapes, need no work on each item."""
+    quote = '"' if '"' in inside else "'"
+    if quote not in inside:
         inside = inside.replace(separator, ",")
         items = inside.split(",") if "," in inside else inside.split()
-        return ["" if item.strip() in ("null", "None", "nan") else item for item in items]
+        if "n" not in inside:
+            return items
+        return ["" if item.strip() in _NULLS else item for item in items]
+    parts = inside.split(quote)
+    if len(parts) % 2 and "\\" not in inside and not "".join(parts[::2]).strip(", "):
+        return parts[1::2]
     return [
-        (double or single).encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
-        or ("" if bare in ("null", "None", "nan") else bare)
+        _unescape(double or single) or ("" if bare in _NULLS else bare)
         for double, single, bare in _BRACKETED_ITEM.findall(inside)
     ]
+
+
+def _unescape(item: str) -> str:
+    item = item.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
+    # JSON writes a character such as an emoji as a pair of surrogates.
+    return item.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class SplitColumns(NamedTuple):

@@ -54,6 +54,7 @@ def test_movielens_is_joined(prepared, write):
     write("ml/movies.dat", '9::"Été" 2001: A, B (1968)::Drama|War\n'.encode("iso-8859-1"))
     ratings = "1::9::4::100\n2::9::3::101\n" * 100
     path = write("ml/ratings.dat", ratings)
+    write("ml/joined.parquet", "a converted copy")
     data = prepared(path.parent, format="movielens")
     expected = ["1", "9", "F", "1", "10", "01234-5", "1968"]
     assert list(first_row(data, path).values()) == expected

@@ -66,7 +66,9 @@ def test_a_build_removes_old_entries_and_what_killed_builds_left(prepared, write
     with FileLock(running.with_suffix(".lock")):
         new = prepared(path, split_seed=3)
     left = {entry.stem for entry in new.folder.parent.iterdir()}
-    assert left == {kept.stem for kept in (reused.folder, read.folder, new.folder, running, foreign)}
+    assert left == {
+        kept.stem for kept in (reused.folder, read.folder, new.folder, running, foreign)
+    }
     assert running.exists()
 
 

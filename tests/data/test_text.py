@@ -48,7 +48,29 @@ def test_settings_for_what_cannot_be_detected(prepared, write, log):
     with pytest.raises(UserError, match=r"'price'.*data\.decimal"):
         prepared(path)
     assert prepared(path, decimal=",").fingerprint == clean
+    assert prepared(write("LOG.CSV.GZ", gzip.compress(log.encode()))).fingerprint == clean
     assert prepared(write("wide.csv", log.replace(",", "::")), separator="::").fingerprint == clean
+
+
+def test_small_files_are_joined_and_a_fault_still_names_its_own(prepared, write, log):
+    whole = prepared(write("log.csv", log))
+    header, *rows = log.splitlines(True)
+    for start in range(0, 200, 20):
+        folder = write(f"parts/{start:03}.csv", "".join([header, *rows[start : start + 20]])).parent
+    assert prepared(folder).fingerprint == whole.fingerprint
+    assert [*map(len, encode_files(str(folder), whole.encoder, labelled=True))] == [200]
+    write("parts/100.csv", re.sub(r"(?m)^(.*),(.*)$", r"\2,\1", "".join([header, *rows[100:120]])))
+    assert prepared(folder).fingerprint == whole.fingerprint
+    write("parts/100.csv", f"{header}{rows[0]}7,001,1,a\n")
+    with pytest.raises(UserError, match=r"100\.csv, row 2 \(line 3\): column 'label'"):
+        prepared(folder)
+
+
+def test_a_quoted_windows_line_break_survives_at_any_place(monkeypatch):
+    layout = delimited.Layout(delimited.Syntax(","), "ab", skip_empty_rows=True)
+    for block_bytes in range(20, 32):
+        monkeypatch.setattr(delimited, "_BLOCK_BYTES", block_bytes)
+        assert layout.parse(b'1,"x\r\ny"\r\n' * 9)["b"].to_pylist() == ["x\r\ny"] * 9
 
 
 def test_quoted_cells_hold_separators_and_line_breaks(prepared, write, log, pieces):

@@ -26,6 +26,8 @@ def cells(values, type=None):
         (pa.array([True, None, False]), ["true", "", "false"]),
         (pa.array(["TRUE", "False"]), ["true", "false"]),
         (pa.array([Decimal("12.00")]), ["12"]),
+        (pa.array([Decimal("1.5")], pa.decimal32(3, 1)), ["1.5"]),
+        (pa.array([b"ab"], pa.binary_view()), ["ab"]),
         (pa.array([b"ab", b"\xff"]), ["ab", "\\xff"]),
         (pa.array(["a", None, "a"]).dictionary_encode(), ["a", "", "a"]),
         (pa.array([None, None]), ["", ""]),

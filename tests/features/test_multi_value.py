@@ -1,3 +1,5 @@
+import json
+
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -30,6 +32,8 @@ def test_every_way_to_write_a_list(columns, settings):
 
 def test_quoted_items_keep_separators_and_accents():
     assert lists(['["a|b", "c, d", "\\u00e9", "é東"]']) == [["a|b", "c, d", "é", "é東"]]
+    assert lists(['["a|b", "it\'s"]', "['\"', 'a']"]) == [["a|b", "it's"], ['"', "a"]]
+    assert lists([json.dumps(["\N{SLICE OF PIZZA}", None])]) == [["\N{SLICE OF PIZZA}"]]
 
 
 def test_a_list_over_the_limit_is_refused_unless_cut():
