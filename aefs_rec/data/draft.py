@@ -1,5 +1,6 @@
 """A commented config, drafted from the data."""
 
+import re
 from dataclasses import dataclass
 
 import msgspec
@@ -13,7 +14,7 @@ from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data.files import File
 from aefs_rec.data.find_lists import find_lists
 from aefs_rec.data.formats import RAW_FORMATS
-from aefs_rec.data.sample import Sample, auc_of_numbers, auc_of_tokens, token_codes, unknown_rate
+from aefs_rec.data.sample import Sample, auc_of_numbers, auc_of_tokens
 from aefs_rec.data.settings import (
     assumed_field,
     make_recipe,
@@ -23,8 +24,9 @@ from aefs_rec.data.settings import (
 )
 from aefs_rec.data.source import Source
 from aefs_rec.data.survey import Evidence, is_unnamed, merge_evidence
+from aefs_rec.data.tally import Tally
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells, RowError
+from aefs_rec.features.cells import Cells, RowError, matches
 from aefs_rec.features.columns import ITEM_NAMES, USER_NAMES, fold
 from aefs_rec.features.limits import MAX_LIST_LENGTH
 from aefs_rec.features.multi_value import list_lengths, read_lists
@@ -33,6 +35,10 @@ _LEAK_AUC = 0.99
 _SUSPECT_AUC = 0.9
 _ROW_ID_SHARE = 0.95
 _ROW_ID_MIN_ROWS = 20
+_ISO_TIME = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d.*"
+_UNIX_TIME = r"\d{9,10}(\d{3})*"
+_FRACTION = r"-?\d+\.\d{5,}(e-\d+)?"
+_TIME_NAME = r"time|(^|_)(ts|at|date)$"
 
 
 @dataclass
@@ -47,15 +53,19 @@ def draft_config(config: DataConfig) -> str:
     """TOML for `config`, with a field for each useful column and a reason for each other one."""
     full = with_format_defaults(config)
     source = open_source(full, full.path)
-    known = bool(config.fields) or config.format in RAW_FORMATS
+    known = config.format in RAW_FORMATS
     left_out: dict[str, str] = {}
+    remarks: dict[str, str] = {}
     if known:
         rows = sum(source.map(lambda table, _: len(table), labelled=True))
-        fields = list(config.fields or _format_fields(full, source))
+        fields = _format_fields(full, source)
     else:
-        rows, fields, left_out = _survey(full, source)
-    names = list(dict.fromkeys(name for field in fields for name in field.sources))
-    sample = Sample.draw(source, rows, str(full.label), names)
+        rows, columns, left_out = _survey(full, source)
+        fields = [assumed_field(column, full) for column in columns]
+        remarks = {column.name: column.remark for column in columns if column.remark}
+    names = [field.name for field in fields]
+    sparse = [field.name for field in fields if field.kind == "sparse"]
+    sample = Sample.draw(source, rows, str(full.label), names, sparse)
     threshold, label_note = _label_rule(full, sample.labels)
     positive = sample.labels > (threshold or 0)
     if not known:
@@ -70,23 +80,28 @@ def draft_config(config: DataConfig) -> str:
 
     users = [f.field.name for f in findings if fold(f.field.name) in USER_NAMES]
     drafted = replace(config, label_threshold=threshold, user=full.user or next(iter(users), None))
-    sampled = "" if len(positive) == rows else f"; figures are from a sample of {len(positive):,}"
-    lines = [f"# {rows:,} rows, {positive.mean():.1%} positive{sampled}.", *label_note, "[data]"]
+    lines = [f"# {rows:,} rows, {positive.mean():.1%} positive."]
+    if len(positive) < rows:
+        lines.append(f"# The figures of numbers and lists are from {len(positive):,} of the rows.")
+    lines += [*label_note, "[data]"]
     defaults = msgspec.structs.asdict(DataConfig())
     settings = msgspec.structs.asdict(replace(drafted, fields=(), min_count=full.min_count))
-    lines += _toml({key: value for key, value in settings.items() if value != defaults[key]})
+    lines.append(_toml({key: value for key, value in settings.items() if value != defaults[key]}))
     if left_out:
         lines += ["", "# Left out. To use one, add a [[data.fields]] entry for it."]
         lines += [f"#   {name!r} {reason}" for name, reason in left_out.items()]
     for finding in findings:
         entry = {"name": finding.field.name, "kind": finding.field.kind}
-        lines += ["", f"# {finding.description}", "[[data.fields]]"]
-        lines += _toml(entry | msgspec.to_builtins(finding.field))
+        lines += ["", f"# {finding.description}"]
+        if finding.field.name in remarks and finding.field.kind != "multi":
+            lines.append(f"# {remarks[finding.field.name]}.")
+        lines.append("[[data.fields]]")
+        lines.append(_toml(entry | msgspec.to_builtins(finding.field)))
     return "\n".join(lines) + "\n"
 
 
-def _toml(settings: dict) -> list[str]:
-    return [tomli_w.dumps(settings).rstrip("\n")]
+def _toml(settings: dict) -> str:
+    return tomli_w.dumps(settings).rstrip("\n")
 
 
 def _format_fields(config: DataConfig, source: Source) -> list[FieldConfig]:
@@ -94,20 +109,20 @@ def _format_fields(config: DataConfig, source: Source) -> list[FieldConfig]:
     return [replace(field, min_count=None, hash_rows=None) for field in fields]
 
 
-def _survey(config: DataConfig, source: Source) -> tuple[int, list[FieldConfig], dict[str, str]]:
+def _survey(config: DataConfig, source: Source) -> tuple[int, list[Evidence], dict[str, str]]:
     def survey(table: pa.Table, file: File) -> tuple[int, list[Evidence]]:
         return len(table), survey_columns(config, source, table, file)
 
     counts, surveys = zip(*source.map(survey, labelled=True), strict=True)
-    fields, left_out = [], dict.fromkeys(config.ignore, "is in data.ignore")
+    usable, left_out = [], dict.fromkeys(config.ignore, "is in data.ignore")
     for column in merge_evidence(surveys):
         if is_unnamed(column.name):
             left_out[column.name] = "has no name of its own: a saved row index"
         elif column.doubt:
             left_out[column.name] = column.doubt
         else:
-            fields.append(assumed_field(column, config))
-    return sum(counts), fields, left_out
+            usable.append(column)
+    return sum(counts), usable, left_out
 
 
 def _label_rule(config: DataConfig, labels: NDArray[np.float64]) -> tuple[float | None, list[str]]:
@@ -136,7 +151,7 @@ def _examine(
     field: FieldConfig, sample: Sample, positive: NDArray[np.bool_], config: DataConfig
 ) -> _Finding:
     columns = [sample.columns[name] for name in field.sources]
-    min_count = field.min_count or config.min_count or 1
+    min_count = config.min_count or 1
     if field.kind == "multi":
         finding = _examine_list(field, columns, min_count)
         if len(columns) > 1:
@@ -154,25 +169,32 @@ def _examine(
         finding = _Finding(field, f"{span}; {1 - len(present) / len(codes):.1%} missing.")
     elif field.kind == "sparse":
         try:
-            codes = token_codes(cells.spread(cells.tokens()))
+            cells.tokens()
         except RowError:
             return _Finding(field, "Ids saved as floats.", "holds ids that were rounded to floats")
-        finding = _Finding(field, _describe_tokens(codes, min_count))
+        finding = _Finding(field, sample.tallies[field.name].describe(min_count))
 
-    distinct = np.count_nonzero(np.bincount(codes))
+    tally = sample.tallies[field.name] if field.kind == "sparse" else None
     auc = max(auc, auc_of_tokens(codes, positive))
-    if distinct == 1:
+    if (tally.distinct if tally else len(cells.values)) == 1:
         finding.objection = "is constant"
     elif auc >= _LEAK_AUC:
         finding.objection = f"gives the label away: alone, it reaches an AUC of {auc:.3f}"
-    elif field.kind == "sparse" and distinct >= max(_ROW_ID_SHARE * len(codes), _ROW_ID_MIN_ROWS):
+    elif tally and _holds_times(cells):
+        finding.objection = "holds times, which later rows will not repeat. It can be data.time"
+    elif tally and tally.distinct >= max(_ROW_ID_SHARE * tally.total, _ROW_ID_MIN_ROWS):
         finding.objection = (
-            "differs in nearly every row, like a row id. "
-            'A time can be data.time; an amount can have kind = "dense"'
+            'differs in nearly every row, like a row id. An amount can have kind = "dense"'
         )
     elif auc >= _SUSPECT_AUC:
         finding.description += f" Alone, it reaches an AUC of {auc:.3f}: is it known in advance?"
     return finding
+
+
+def _holds_times(cells: Cells) -> bool:
+    """Unix times look like ids, so they must be named as times too."""
+    unix = _UNIX_TIME if re.search(_TIME_NAME, fold(cells.name)) else ""
+    return len(cells.values) > 1 and bool(matches(cells.values, f"{_ISO_TIME}|{unix}|").all())
 
 
 def _examine_list(field: FieldConfig, columns: list[pa.Array], min_count: int) -> _Finding:
@@ -180,10 +202,10 @@ def _examine_list(field: FieldConfig, columns: list[pa.Array], min_count: int) -
     lengths = list_lengths(lists)
     if lengths.max() == MAX_LIST_LENGTH:
         field = replace(field, max_length=MAX_LIST_LENGTH)
-    tokens = _describe_tokens(token_codes(lists.values), min_count)
-    return _Finding(field, f"{lengths.mean():.1f} values a row, {lengths.max()} at most. {tokens}")
-
-
-def _describe_tokens(codes: NDArray[np.int32], min_count: int) -> str:
-    distinct = np.count_nonzero(np.bincount(codes))
-    return f"{distinct:,} distinct values; about {unknown_rate(codes, min_count):.1%} unknown."
+    tokens = lists.values.dictionary
+    tally = Tally.of(tokens, lists.values.indices.to_numpy())
+    sizes = f"{lengths.mean():.1f} values a row, {lengths.max()} at most."
+    finding = _Finding(field, f"{sizes} {tally.describe(min_count)}")
+    if len(tokens) and matches(tokens, _FRACTION).mean() > 0.5:
+        finding.objection = "holds vectors of decimals, and a list's values are read as ids"
+    return finding

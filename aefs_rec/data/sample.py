@@ -1,6 +1,6 @@
-"""A random sample of a source as text, and the statistics that a drafted config quotes."""
+"""A random sample of a source as text, and how well a column of it predicts the label."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from aefs_rec.data.files import File
 from aefs_rec.data.source import Source
+from aefs_rec.data.tally import Tally
 from aefs_rec.features.cells import Cells, is_list, whole
 from aefs_rec.features.columns import find_columns
-from aefs_rec.features.multi_value import list_lengths
+from aefs_rec.features.multi_value import join_lists
 from aefs_rec.features.targets import read_label_numbers
 
 _SAMPLE_CELLS = 10_000_000
@@ -27,41 +28,49 @@ class Sample:
     """Text; a list is joined by bars."""
     labels: NDArray[np.float64]
     """As the file has them, before any threshold."""
+    tallies: dict[str, Tally]
+    """Of all rows, not only of the sample."""
 
     @classmethod
-    def draw(cls, source: Source, rows: int, label: str, names: Sequence[str]) -> Self:
+    def draw(
+        cls, source: Source, rows: int, label: str, names: Sequence[str], tallied: Collection[str]
+    ) -> Self:
         """All rows of a small source, and an even share of each part of a large one."""
         share = _SAMPLE_CELLS / (rows * (len(names) + 1))
 
-        def draw_from(table: pa.Table, _: File) -> tuple[NDArray, list[pa.Array]]:
+        def draw_from(table: pa.Table, _: File) -> "Sample":
             at = find_columns(table.column_names, [label, *names])
             cells = Cells.of(label, table[at[label]])
             labels = read_label_numbers(cells, source.dialect.decimal)[cells.indices]
             chosen = np.random.default_rng(len(table)).random(len(table)) < share
-            return labels[chosen], [_text(name, table[at[name]]).filter(chosen) for name in names]
+            columns, tallies = {}, {}
+            for name in names:
+                column = table[at[name]]
+                if is_list(column.type):
+                    columns[name] = _text(name, column).filter(chosen)
+                    continue
+                cells = Cells.of(name, column)
+                columns[name] = _text(name, cells.values.take(cells.indices[chosen]))
+                if name in tallied:
+                    tallies[name] = Tally.of(cells.text(), cells.indices)
+            return cls(columns, labels[chosen], tallies)
 
-        labels, parts = zip(*source.map(draw_from, labelled=True), strict=True)
-        columns = [pa.concat_arrays(part) for part in zip(*parts, strict=True)]
-        return cls(dict(zip(names, columns, strict=True)), np.concatenate(labels))
+        parts = []
+        tallies: dict[str, Tally] = {}
+        for part in source.map(draw_from, labelled=True):
+            for name in tallied:
+                own = part.tallies.pop(name)
+                tallies[name] = tallies[name] + own if name in tallies else own
+            parts.append(part)
+        columns = {name: pa.concat_arrays([part.columns[name] for part in parts]) for name in names}
+        return cls(columns, np.concatenate([part.labels for part in parts]), tallies)
 
 
-def _text(name: str, column: pa.ChunkedArray) -> pa.Array:
+def _text(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not is_list(column.type):
         cells = Cells.of(name, column)
         return cells.text().cast(pa.large_string()).take(cells.indices)
-    offsets = np.concatenate([[0], np.cumsum(list_lengths(whole(column)))])
-    items = _text(name, pc.list_flatten(column))
-    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, items), pa.scalar("|", items.type))
-
-
-def token_codes(tokens: pa.DictionaryArray) -> NDArray[np.int32]:
-    """A number for each cell, equal where the tokens are equal."""
-    return tokens.dictionary.dictionary_encode().indices.to_numpy()[tokens.indices.to_numpy()]
-
-
-def unknown_rate(codes: NDArray[np.int32], min_count: int) -> float:
-    """The share of values that would be unknown to a vocabulary fitted on all the other values."""
-    return float((np.bincount(codes)[codes] <= min_count).mean()) if len(codes) else 0.0
+    return join_lists(whole(column), _text(name, pc.list_flatten(column)))
 
 
 def auc_of_numbers(numbers: NDArray[np.float64], positive: NDArray[np.bool_]) -> float:

@@ -1,3 +1,4 @@
+import re
 import tomllib
 
 import msgspec
@@ -5,9 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from aefs_rec.cli import init
 from aefs_rec.config.data import DataConfig, FieldConfig
+from aefs_rec.data import sample, source, tally
 from aefs_rec.data.draft import draft_config
 from aefs_rec.data.prepare import prepare
+from aefs_rec.errors import UserError
 
 ODD_NAME = 'a "b"\n[c] = \\d'
 
@@ -31,6 +35,9 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
             "version\nx = 1": "v1",
             "verdict": np.where(stars > 3, "good", "bad"),
             "seconds": stars + rng.random(rows),
+            "embedding": rng.normal(size=(rows, 3)).tolist(),
+            "shown": pd.to_datetime(np.arange(rows) // 8, unit="m"),
+            "created_at": 1_700_000_000 + np.arange(rows) // 8,
         }
     )
     path = tmp_path / f"log.{extension}"
@@ -54,6 +61,42 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
         "'version\\nx = 1' is constant",
         "'verdict' gives the label away",
         "'seconds' gives the label away",
+        "'embedding' holds vectors",
+        "'shown' holds times",
+        "'created_at' holds times",
     ):
         assert remark in text
     assert len(prepare(config).schema) == 6
+
+
+def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "_SAMPLE_CELLS", 500)
+    monkeypatch.setattr(source, "_PARQUET_VALUES", 2**14)
+    monkeypatch.setattr(tally, "KEPT_VALUES", 2**13)
+    rng, row = np.random.default_rng(0), np.arange(80_000)
+    # 15,000 members with four rows each, and 20,000 with one.
+    member = rng.permutation(np.where(row < 60_000, row // 4, row))
+    columns = {"click": row % 2, "row": row, "member": member, "rare": row == 5}
+    pd.DataFrame(columns).to_parquet(tmp_path / "log.parquet")
+    text = draft_config(DataConfig(str(tmp_path / "log.parquet"), label="click"))
+
+    assert [field["name"] for field in tomllib.loads(text)["data"]["fields"]] == ["member", "rare"]
+    distinct, unknown = re.search(r"About (\S+) distinct values; about (\S+)%", text).groups()
+    assert int(distinct.replace(",", "")) == pytest.approx(35_000, rel=0.04)
+    assert float(unknown) == pytest.approx(25, abs=1)
+
+
+def test_a_draft_says_why_a_column_of_decimals_is_sparse(write, log):
+    text = draft_config(DataConfig(str(write("log.csv", log + "1,001,#REF!,a\n")), label="label"))
+    assert "# 'price' has decimals but is sparse, because it holds '#REF!'." in text
+
+
+def test_init_takes_the_settings_that_its_messages_name(write, log, capsys):
+    path = write("log.csv", log.replace(",", ";").replace(".", ",").encode("cp1252"))
+    flags = [str(path), "--label", "label", "--data.encoding", "cp1252", "--data.decimal", ","]
+    init.main(flags)
+    drafted = tomllib.loads(capsys.readouterr().out)["data"]
+    assert (drafted["encoding"], drafted["decimal"]) == ("cp1252", ",")
+    assert [field["kind"] for field in drafted["fields"]] == ["sparse", "dense", "sparse"]
+    with pytest.raises(UserError, match="min_count"):
+        init.main([*flags, "--data.min-count", "0"])
