@@ -37,6 +37,11 @@ def diagnose(versions: dict[str, str], driver: bool) -> str | None:
         problem = "FBGEMM's CUDA and CPU builds are both installed, and overwrite each other"
     elif gpu_build and not cuda:
         problem = "FBGEMM's CUDA build needs an NVIDIA driver and a CUDA build of torch"
+    elif "+cu12" in torch and _minor(gpu_build) == "1.8" and "+" not in gpu_build:
+        return (
+            f"torch {torch} is for CUDA 12, and PyPI's FBGEMM 1.8 for CUDA 13. To mend it, "
+            "reinstall fbgemm-gpu from the index that torch came from."
+        )
     else:
         return None
     build = "fbgemm-gpu" if cuda else "fbgemm-gpu-cpu"
