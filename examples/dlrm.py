@@ -20,6 +20,7 @@ from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder  # AEFS
 from aefs_rec.data.synthetic import LABEL, SyntheticLog
 from aefs_rec.measure.quality import auc
 from aefs_rec.parallel.allocator import keep_freed_memory
+from aefs_rec.parallel.cores import own_cores
 from aefs_rec.parallel.world import join_world
 
 SIZES = (10, 100, 1000, 10_000, 100_000, 30, 300, 3000, 30_000, 50, 500, 5000, 50_000) * 2
@@ -76,7 +77,7 @@ def run(world, log, selective, dim=64, rows=1024):
 if __name__ == "__main__":
     keep_freed_memory()
     log = SyntheticLog(SIZES, contexts=1, planted=8, skew=1.1, rows=524_288)
-    with join_world() as world:
+    with join_world() as world, own_cores(world):
         for selective in (False, True):
             speed, quality = run(world, log, selective)
             if world.rank == 0:

@@ -3,18 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
+from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 
 from aefs_rec.config.run import Config
 from aefs_rec.embedding.batch import Batcher
 from aefs_rec.features.block import Block
 from aefs_rec.measure.phases import Phases
 from aefs_rec.modules.keyed import KeyedInput
+from aefs_rec.modules.trained import weight_blocks
 from aefs_rec.parallel.plan import JointTable, meta_collections
 from aefs_rec.parallel.tables import FEWEST_ROWS, Fetch, ShardedRows
 from aefs_rec.selection.adaptive import Adaptive
@@ -80,16 +81,13 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         selected = select(loaded, self.method, self._rows, Phases())
         assert selected.aux is not None and selected.choice.mask is not None
         main = self._rows.fetch("main", selected.request)
-        rows, aux = main.wait(), selected.aux
+        rows = main.wait()
         if torch.is_grad_enabled():
             _update_in_backward([(main, rows), *selected.fetched])
-            # DDP wants a gradient for every weight at every step; the controller learns at few.
-            aux = aux + 0 * sum(weight.sum() for weight in self.method.parameters())
         wide = self.method.watched(selected.lookup.embed(rows), selected.choice).dense()
-        narrow, rest = wide.tensor_split([aux.shape[2]], dim=2)
         names = self._input.schema.names
         self.selected = dict(zip(names, selected.choice.mask.unbind(1), strict=True))
-        values = torch.cat([narrow + aux, rest], 2).flatten(1)
+        values = _AddNarrow.apply(wide, selected.aux, *self.method.parameters()).flatten(1)
         return KeyedTensor(names, [wide.shape[2]] * len(names), values)
 
     def prefetch(
@@ -113,22 +111,23 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         finally:
             self._ready = None
 
-    def start_from(self, trained: EmbeddingBagCollection) -> None:
-        """Take an unsharded collection's weights as the wide rows, and clear the narrow ones."""
-        schema = self._input.schema
-        firsts = {
-            field.table: at for field, at in zip(schema.fields, schema.first_rows, strict=True)
-        }
-        sources = {table: trained.embedding_bags[table].weight.detach() for table in firsts}
-        for table, weight in sources.items():
-            if weight.shape != (wanted := (schema.tables[table], self._rows.widths["main"])):
-                raise ValueError(f"Table {table} is {tuple(weight.shape)}, not {wanted}.")
-        self._rows.shard("aux").zero_()
-        for ids, block in self._rows.blocks("main"):
-            for table, weight in sources.items():
-                local = torch.from_numpy(ids - firsts[table])
-                inside = (local >= 0) & (local < len(weight))
-                block[inside, : weight.shape[1]] = weight[local[inside]].to(block)
+    def start_from(self, trained: nn.Module) -> None:
+        """Take a collection's weights as the wide rows, and clear the narrow ones.
+
+        If `trained` is sharded, this is collective.
+        """
+        schema, rows, state = self._input.schema, self._rows, trained.state_dict()
+        keys = {table: f"embedding_bags.{table}.weight" for table in schema.tables}
+        for table, key in keys.items():
+            wanted = (schema.tables[table], rows.widths["main"])
+            if key not in state or state[key].size() != wanted:
+                raise ValueError(f"The trained collection has no table {table} of shape {wanted}.")
+        rows.shard("aux").zero_()
+        first_id = 0
+        for table, key in keys.items():
+            for row, column, block in weight_blocks(state[key], rows.shard("main").device):
+                rows.write("main", first_id + row, column, block)
+            first_id += schema.tables[table]
 
     @cached_property
     def _rows(self) -> ShardedRows:
@@ -142,6 +141,24 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         rows = self._rows
         batcher = Batcher(self._input.schema, rows.router.size)
         return Loader(batcher, rows.router, rows.shard("main").device, ahead=True)
+
+
+class _AddNarrow(torch.autograd.Function):
+    """Adds the narrow vectors into the wide ones in place, which spares two copies of the output.
+
+    It also gives the controller a zero gradient: DDP wants one at every step, and it learns at few.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, wide: Tensor, narrow: Tensor, *controller: Tensor) -> Tensor:
+        ctx.width, ctx.controller = narrow.shape[2], controller
+        total = wide.detach()
+        total[:, :, : ctx.width] += narrow
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient, gradient[:, :, : ctx.width], *map(torch.zeros_like, ctx.controller)
 
 
 def _update_in_backward(fetched: list[tuple[Fetch, Tensor]]) -> None:

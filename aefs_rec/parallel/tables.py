@@ -53,6 +53,14 @@ class ShardedRows:
             yield np.arange(first, first + len(block)) * inverse % self.rows, block
             first += len(block)
 
+    def write(self, name: str, first_id: int, column: int, values: Tensor) -> None:
+        """Of the rows of consecutive ids, store those that this rank owns."""
+        shard = self.shard(name)
+        ids = torch.arange(first_id, first_id + len(values), device=shard.device)
+        places = ids * scattering_stride(self.rows) % self.rows - self.first_row
+        owned = (places >= 0) & (places < len(shard))
+        shard[places[owned], column : column + values.shape[1]] = values[owned]
+
     def fetch(self, name: str, request: Request) -> "Fetch":
         """Read this shard's part of a request and start sending it. Collective."""
         rows, sizes, count = request.owned.rows, request.owned.sizes, len(request.owned)

@@ -6,10 +6,18 @@ import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.testing import assert_close
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import (
+    column_wise,
+    construct_module_sharding_plan,
+    data_parallel,
+    table_wise,
+)
+from torchrec.distributed.types import ShardingPlan
 
 from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder
 from aefs_rec.data.synthetic import SyntheticLog
@@ -95,6 +103,45 @@ def test_outputs_and_updates_equal_an_ordinary_collection_with_a_mask():
             assert mask.sum(1).tolist() == [2] * 6
             expected.sin().sum().backward()
         sgd.step()
+
+
+def start_from_a_sharded_collection(world, trained):
+    placements = {
+        "catalogue": column_wise(ranks=[1, 0]),
+        "tags": data_parallel(),
+        "users": table_wise(rank=1),
+    }
+    old = nn.ModuleDict({"bags": EmbeddingBagCollection(tables(), device="meta")})
+    plan = construct_module_sharding_plan(old["bags"], placements, device_type=world.device.type)
+    old = DistributedModelParallel(old, device=world.device, plan=ShardingPlan({"bags": plan}))
+    sharded = old.module["bags"]
+    copy_state_dict(sharded.state_dict(), trained.state_dict())
+    new = nn.ModuleDict({"bags": SelectiveEmbeddingBagCollection(tables(), keep=1)})
+    bags = DistributedModelParallel(new, device=world.device, sharders=[SelectiveSharder({})])
+    bags = bags.module["bags"]
+    with pytest.raises(ValueError, match="no table catalogue"):
+        bags.start_from(EmbeddingBagCollection(tables()[1:]))
+    bags.start_from(sharded)
+    with torch.no_grad():
+        pooled = bags(features(0, 40).to(world.device))
+    return {name: pooled[name].cpu() for name in SELECTIVE}
+
+
+def copy_state_dict(sharded, whole):
+    for name, weight in sharded.items():
+        if not isinstance(weight, ShardedTensor):
+            weight.copy_(whole[name])
+            continue
+        for shard in weight.local_shards():
+            column, width = shard.metadata.shard_offsets[1], shard.metadata.shard_sizes[1]
+            shard.tensor.detach().copy_(whole[name][:, column : column + width])
+
+
+def test_it_starts_from_a_sharded_collection_with_the_same_outputs():
+    trained = EmbeddingBagCollection(tables())
+    expected = trained(features(0, 40)).to_dict()
+    for pooled in on_ranks(2, start_from_a_sharded_collection, trained):
+        assert_close(pooled, expected)
 
 
 def test_bad_input_is_refused_by_name():
