@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from itertools import accumulate
+from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from aefs_rec.embedding.incidence import Incidence
@@ -92,9 +94,9 @@ class DistinctVectors:
         # Lists of few distinct ids are cheaper to multiply before they are summed.
         spared = (sum(self.slot_rows) - len(self.bags)) * self.bags.shape[1]
         if self.pooling is not None and spared > GATHER_COST * len(self.pooling.row):
-            projected = self.pooling.sum(_ProjectByField.apply(self.bags, weight, self.field_bags))
+            projected = self.pooling.sum(_project(self.bags, weight, self.field_bags))
         else:
-            projected = _ProjectByField.apply(self.rows, weight, self.slot_rows)
+            projected = _project(self.rows, weight, self.slot_rows)
         return self.slots.sum(projected, self.weights, self.fields)
 
     def sum(self) -> Tensor:
@@ -114,32 +116,10 @@ class DistinctVectors:
         return replace(self, weights=gates if self.weights is None else self.weights * gates)
 
 
-class _ProjectByField(torch.autograd.Function):
-    """Each field's rows times that field's matrix, written in place with no graph for each."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
-        ctx.save_for_backward(rows, weight)
-        ctx.sizes = sizes
-        projected = rows.new_empty(len(rows), weight.shape[2])
-        for part, matrix, out in zip(
-            rows.split(sizes), weight.unbind(), projected.split(sizes), strict=True
-        ):
-            torch.mm(part, matrix, out=out)
-        return projected
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        rows, weight = ctx.saved_tensors
-        of_rows, of_weight = rows.new_empty(rows.shape), weight.new_empty(weight.shape)
-        for incoming, part, matrix, of_part, of_matrix in zip(
-            gradient.split(ctx.sizes),
-            rows.T.split(ctx.sizes, dim=1),
-            weight.mT.unbind(),
-            of_rows.split(ctx.sizes),
-            of_weight.unbind(),
-            strict=True,
-        ):
-            torch.mm(incoming, matrix, out=of_part)
-            torch.mm(part, incoming, out=of_matrix)
-        return of_rows, of_weight, None
+def _project(rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
+    """Each field's rows times that field's matrix."""
+    width, outputs = weight.shape[1:]
+    if width % 4 or outputs % 4:  # the grouped product wants rows of whole 16 bytes
+        rows, weight = F.pad(rows, (0, -width % 4)), F.pad(weight, (0, -outputs % 4, 0, -width % 4))
+        return _project(rows, weight, sizes)[:, :outputs].contiguous()
+    return F.grouped_mm(rows, weight, offs=torch.tensor([*accumulate(sizes)], dtype=torch.int32))
