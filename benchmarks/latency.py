@@ -30,8 +30,9 @@ from aefs_rec.features.recipe import Recipe
 from aefs_rec.features.stacked import StackedEncoder
 from aefs_rec.features.vocabulary import Counts, Vocabulary
 from aefs_rec.parallel.allocator import keep_freed_memory
-from aefs_rec.serving import Predictor, bundle
+from aefs_rec.serving import bundle
 from aefs_rec.serving.method import build_method
+from aefs_rec.serving.predictor import Predictor
 from aefs_rec.serving.table import stored_dtype, write_table
 from benchmarks.datasets import data_config
 from benchmarks.workloads import WORKLOADS, Workload
@@ -47,9 +48,8 @@ class Plain(nn.Module):
         self.first_rows = torch.tensor(schema.first_rows)
         self.table = nn.Embedding.from_pretrained(torch.ones(schema.total_rows, workload.dim))
         sizes = pairwise((len(schema) * workload.dim, *workload.hidden, 1))
-        self.mlp = nn.Sequential(*(one for pair in sizes for one in (nn.Linear(*pair), nn.ReLU())))[
-            :-1
-        ]
+        layers = [layer for pair in sizes for layer in (nn.Linear(*pair), nn.ReLU())]
+        self.mlp = nn.Sequential(*layers[:-1])
 
     @torch.inference_mode()
     def forward(self, rows: object) -> np.ndarray:

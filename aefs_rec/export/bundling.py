@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from aefs_rec.config.export import Dtype, ExportOptions
+from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.stream import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.export.change import Change, measure_change
@@ -59,16 +60,24 @@ def export(run: Path | str, out: Path | str, options: ExportOptions | None = Non
     if options.onnx:
         require_onnx()
     model = SavedModel(Path(run))
-    columns = id_columns(model.encoder, options.user_column, options.item_column)
-    has_data = _has_data(model, needed=bool(options.user_column or options.item_column))
-    blocks = []
+    columns, blocks = None, []
+    if not options.no_catalogue:
+        columns = id_columns(model.encoder, options.user_column, options.item_column)
     if options.data:
         blocks = sample(encode_files(options.data, model.encoder, labelled=True))
-    elif has_data:
-        blocks = sample(model.data.batches("valid", SCORING_ROWS))
+    if columns or not blocks:  # Opening the run's data may prepare all of it again.
+        try:
+            data = _data_of(model)
+        except UserError as error:
+            if columns and (options.user_column or options.item_column):
+                raise
+            logger.warning("%s%s", error, " The bundle has no catalogue." if columns else "")
+            columns = None
+        else:
+            blocks = blocks or sample(data.batches("valid", SCORING_ROWS))
     with _replacing(out) as folder:
         report = _write_model(model, folder, options.dtype)
-        if columns and has_data and not options.no_catalogue:
+        if columns:
             report.catalogue = _write_catalogue(model, folder, columns)
         bundle.seal(folder)
         exported = Predictor(folder, verify=False).scorer
@@ -84,27 +93,27 @@ def export(run: Path | str, out: Path | str, options: ExportOptions | None = Non
 def predictor_of_run(run: Path, catalogue: bool) -> Predictor:
     """By way of a temporary float32 bundle, whose mapped files outlive their names."""
     model = SavedModel(run)
+    columns = id_columns(model.encoder, None, None) if catalogue else None
+    if catalogue and not columns:
+        raise UserError(
+            f"{run} has no fields that are named like a user and an item. Name their columns "
+            "to `aefs export`, with --user-column and --item-column, and use its bundle."
+        )
     with tempfile.TemporaryDirectory() as name:
-        _write_model(model, Path(name), "float32")
-        if catalogue and (columns := id_columns(model.encoder, None, None)):
+        if columns:
             _write_catalogue(model, Path(name), columns)
-        elif catalogue:
-            raise UserError(
-                f"{run} has no fields that are named like a user and an item. Name their columns "
-                "to `aefs export`, with --user-column and --item-column, and use its bundle."
-            )
+        _write_model(model, Path(name), "float32")
         bundle.seal(Path(name))
         return Predictor(name, verify=False)
 
 
-def _has_data(model: SavedModel, needed: bool) -> bool:
+def _data_of(model: SavedModel) -> Prepared:
     try:
-        return bool(model.data)
+        return model.data
     except UserError as error:
-        if needed:
-            raise
-        logger.warning("Exporting without the run's data, and so without a catalogue. %s", error)
-        return False
+        relative = not Path(model.config.data.path or "/").is_absolute()
+        hint = " Its path is relative to the folder in which it was trained." if relative else ""
+        raise UserError(f"The run's training data cannot be read. {error}{hint}") from None
 
 
 def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
@@ -133,7 +142,7 @@ def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
 
 
 def _write_catalogue(model: SavedModel, folder: Path, columns: tuple[str, str]) -> CatalogueSize:
-    catalogue = collect(model.config.data, model.data.rows, model.encoder, columns)
+    catalogue = collect(model.config.data, _data_of(model).rows, model.encoder, columns)
     catalogue.save(folder)
     item_fields = [model.schema.names[at] for at in np.flatnonzero(catalogue.of_item)]
     return CatalogueSize(len(catalogue.users.ids), len(catalogue.items.ids), item_fields)
@@ -142,12 +151,12 @@ def _write_catalogue(model: SavedModel, folder: Path, columns: tuple[str, str]) 
 def _check_destination(out: Path) -> None:
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. A bundle is a folder: choose another --out.")
+    if any(out.glob("*")) and not bundle.is_bundle(out):
+        raise UserError(f"{out} holds files, but no bundle. Choose another --out.")
     if others := sorted({path.name for path in out.glob("*")} - bundle.ALL_FILES):
         raise UserError(
             f"{out} holds {others[0]}, which is no part of a bundle. Choose another --out."
         )
-    if any(out.glob("*")) and not bundle.is_bundle(out):
-        raise UserError(f"{out} holds files, but no bundle. Choose another --out.")
 
 
 @contextmanager

@@ -44,6 +44,8 @@ def id_columns(encoder: Encoder, user: str | None, item: str | None) -> tuple[st
     item = item or guess("item", ITEM_NAMES)
     if asked and not (user and item):
         raise UserError(f"Name the other column too, with --{'item' if user else 'user'}-column.")
+    if user and item and fold(user) == fold(item):
+        raise UserError(f"The column {user!r} cannot hold both the users and the items.")
     return (user, item) if user and item else None
 
 

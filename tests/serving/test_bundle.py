@@ -13,9 +13,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from sklearn.metrics import roc_auc_score
 
+from aefs_rec import Predictor
 from aefs_rec.errors import UserError
 from aefs_rec.features.initial_rows import InitialRows
-from aefs_rec.serving import Predictor
 from aefs_rec.serving.bundle import BundleError, TableLayout, seal
 from aefs_rec.serving.table import Table, write_table
 from tests import shop
@@ -136,12 +136,23 @@ def test_export_replaces_only_a_bundle_and_only_when_it_succeeds(files, bundle, 
     assert (out / "notes.txt").exists()
 
 
+def test_a_run_without_its_data_is_exported_with_a_warning_if_that_matters(files, bundle, tmp_path):
+    run = Path(shutil.copytree(files / "run", tmp_path / "run"))
+    settings = (run / "config.toml").read_text()
+    (run / "config.toml").write_text(settings.replace(str(files / "train.parquet"), "gone.parquet"))
+    export = ["export", run, "--out", tmp_path / "out", "--data", files / "valid.parquet"]
+    assert aefs(*export, "--no-catalogue").stderr == ""
+    assert "was trained. The bundle has no catalogue." in aefs(*export).stderr
+    done = aefs(*export, "--user-column", "user")
+    assert (done.returncode, "data cannot be read. gone.parquet" in done.stderr) == (2, True)
+
+
 def test_a_version_1_bundle_gives_its_recorded_answers_without_torchrec():
     """Never export this bundle again: users hold ones like it."""
     script = """if True:
         import json, sys
         sys.modules.update(torchrec=None, fbgemm_gpu=None)
-        from aefs_rec.serving import Predictor
+        from aefs_rec import Predictor
         predictor, rows = Predictor(sys.argv[1]), json.load(sys.stdin)
         print(json.dumps([predictor.predict(rows).tolist(), predictor.recommend(7, 3).to_pydict()]))
     """

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from aefs_rec import Predictor
 from aefs_rec.backbones import BACKBONES
 from aefs_rec.config.export import ExportOptions
 from aefs_rec.selection import METHODS
-from aefs_rec.serving import Predictor
 from tests import shop
 from tests.harness import on_ranks
 

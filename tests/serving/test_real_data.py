@@ -6,8 +6,8 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
+from aefs_rec import Predictor
 from aefs_rec.data.formats import RAW_FORMATS
-from aefs_rec.serving import Predictor
 from tests.harness import aefs
 
 

@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from aefs_rec import Predictor
 from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data.prepare import prepare
 from aefs_rec.errors import UserError
 from aefs_rec.export.collecting import collect
-from aefs_rec.serving import Predictor
 from tests import shop
 
 TRAINING = shop.rows(1500, 0)
