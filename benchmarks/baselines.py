@@ -3,10 +3,11 @@
 python -m benchmarks.baselines criteo --seeds 0 1 --out runs/baselines-criteo
 """
 
-import argparse
 import os
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
+
+import tyro
 
 from aefs_rec.config.compare import CompareConfig, ComparedMethod, Variant
 from aefs_rec.config.run import Config
@@ -31,18 +32,15 @@ VARIANTS = (
 )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", choices=NAMES)
-    parser.add_argument("--source", type=Path, default=os.environ.get("AEFS_DATA"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--out", type=Path, required=True)
-    flags = parser.parse_args()
-    config = Config(data_config(flags.data, flags.source)).updated(BOUNDS)
+def main(
+    data: Literal[*NAMES], /, out: Path, source: Path | None = None, seeds: tuple[int, ...] = (0, 1)
+) -> None:
+    source = source or (Path(os.environ["AEFS_DATA"]) if "AEFS_DATA" in os.environ else None)
+    config = Config(data_config(data, source)).updated(BOUNDS)
     methods = tuple(name for name in get_args(ComparedMethod) if name != "optfs")
-    plan = CompareConfig(methods=methods, variants=VARIANTS, seeds=tuple(flags.seeds))
-    print(render_text(compare(config, plan, flags.out)))
+    plan = CompareConfig(methods=methods, variants=VARIANTS, seeds=seeds)
+    print(render_text(compare(config, plan, out)))
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main, description=__doc__)

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tyro.conf import DisallowNone
+
 from aefs_rec.cli.flags import ConfigFlags, parse_with_config
 from aefs_rec.cli.main import is_first_rank
 from aefs_rec.compatibility import check_installation
@@ -14,7 +16,7 @@ class Flags(ConfigFlags, kw_only=True):
 
     out: Path | None = None
     """The folder for the runs, report.html and results.json. The same command resumes it."""
-    methods: tuple[ComparedMethod, ...] | None = None
+    methods: DisallowNone[tuple[ComparedMethod, ...] | None] = None
     """Without it: aefs none static random narrow. narrow is all fields at AEFS's bytes."""
     seeds: tuple[int, ...] | None = None
     """Without it: 0 1 2."""
@@ -28,7 +30,7 @@ class Flags(ConfigFlags, kw_only=True):
     """The AUC that a cheaper model may lose. Without it, 0.002."""
     cost: CostName | None = None
     """What the verdict saves: table bytes read a step (without it), training time or memory."""
-    reference: str | None = None
+    reference: DisallowNone[str | None] = None
     """The method that the t-tests are against. Without it, none."""
 
 

@@ -1,25 +1,11 @@
 """`aefs evaluate`"""
 
-from pathlib import Path
-from typing import Annotated
-
 import msgspec
-import tyro
 
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.models import open_model
+from aefs_rec.cli.models import ScoringFlags, open_model
 from aefs_rec.cli.summary import quality_line
-from aefs_rec.config.data import Format
-
-
-class ScoringFlags(msgspec.Struct):
-    model: Annotated[Path, tyro.conf.Positional]
-    """A run folder or a bundle."""
-    data: Annotated[str, tyro.conf.Positional]
-    """File, folder or glob."""
-    format: Format | None = None
-    """Without it, the extension's or else the training data's."""
 
 
 class Flags(ScoringFlags):

@@ -8,10 +8,10 @@ import tyro
 
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.summary import titled
-from aefs_rec.compatibility import check_installation
+from aefs_rec.cli.models import check_run
 from aefs_rec.config.export import ExportOptions
 from aefs_rec.measure.sizes import size_text
+from aefs_rec.reports.text import titled
 
 if TYPE_CHECKING:
     from aefs_rec.export.bundling import Report
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Flags(ExportOptions, kw_only=True):
     """Write a run's best model as a bundle, which scores without TorchRec."""
 
-    run: Annotated[Path, tyro.conf.Positional]
+    run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")]
     """A run folder."""
     out: Path
     """The bundle's folder. A bundle that is there is replaced."""
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     flags = parse("export", Flags, arguments)
     if not is_first_rank():
         return
-    check_installation()
+    check_run(flags.run, "a run folder")
     from aefs_rec.export.bundling import export
 
     report = export(flags.run, flags.out, flags)

@@ -1,7 +1,10 @@
 """The `aefs` command. Each subcommand is a module, imported only when it runs."""
 
+import atexit
+import gc
 import logging
 import os
+import signal
 import sys
 import time
 from importlib import import_module, metadata
@@ -42,10 +45,15 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         terminate_with_parent()
+    if command not in ("train", "compare"):
+        # Read when torch loads. Its idle threads would spin on the cores that parse the input.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    atexit.register(gc.freeze)  # or Python spends most of a second collecting torch's objects
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
         import_module(f"aefs_rec.cli.{command}").main(rest)
+        sys.stdout.flush()
     except UserError as error:
         if not is_first_rank():
             time.sleep(10)  # if rank 0 has the same error, it reports it and the job ends
@@ -53,5 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2)
     except JobFailure as failure:
         exit_now(str(failure), 1)
+    except BrokenPipeError:  # as after `| head`
+        exit_now(None, 128 + signal.SIGPIPE)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)

@@ -5,10 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aefs_rec.cli.evaluate import ScoringFlags
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.models import open_model, open_predictor
+from aefs_rec.cli.models import ScoringFlags, open_model, open_predictor
 
 if TYPE_CHECKING:
     from aefs_rec.features.encoder import Encoder

@@ -9,6 +9,7 @@ import tyro
 
 from aefs_rec.cli.flags import ConfigFlags, parse_with_config
 from aefs_rec.cli.main import is_first_rank
+from aefs_rec.cli.models import check_run
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.run import Config
 from aefs_rec.errors import UserError
@@ -22,7 +23,7 @@ MOST_RANKS = 4096
 class Flags(ConfigFlags, kw_only=True):
     """Estimate a config's memory and traffic from train's flags, or report a finished run's."""
 
-    run: Annotated[Path | None, tyro.conf.Positional] = None
+    run: Annotated[Path | None, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")] = None
     """A finished run. Without it, the config is estimated."""
     cluster: Annotated[str | None, tyro.conf.arg(metavar="HOSTSxRANKS")] = None
     """As for TorchX's -j: 2x4 is two hosts with four ranks each. Without it, one rank."""
@@ -44,7 +45,6 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"--plot must end in .png, .svg or .pdf, and {flags.plot} does not.")
     if not is_first_rank():
         return
-    check_installation()
     profile = _estimate(flags) if flags.run is None else _measure(flags, flags.run)
     if flags.plot:
         from aefs_rec.profiling.plot import plot
@@ -53,12 +53,13 @@ def main(arguments: list[str]) -> None:
     if flags.json:
         print(msgspec.json.encode(profile).decode())
     else:
-        from aefs_rec.cli.profile_text import print_profile
+        from aefs_rec.cli.profile_text import profile_text
 
-        print_profile(profile)
+        print(profile_text(profile))
 
 
 def _measure(flags: Flags, run: Path) -> "Profile":
+    check_run(run, "a run folder (a config goes after --config)")
     if flags.settings != Config() or flags.cluster or flags.gpu_memory or flags.host_memory:
         raise UserError(
             "A run is profiled as it ran. To estimate it with other settings or on another "
@@ -78,6 +79,7 @@ def _estimate(flags: Flags) -> "Profile":
         raise UserError("--gpu-memory and --host-memory are numbers of GB, above 0.")
     if flags.settings.train.device == ("cpu" if flags.gpu_memory else "cuda"):
         raise UserError("--gpu-memory goes with train.device cuda, and not with cpu.")
+    check_installation()
     from aefs_rec.profiling.estimate import Cluster, estimate
     from aefs_rec.training.job import earlier_encoder, load_data
 

@@ -3,14 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from aefs_rec.cli.summary import titled
 from aefs_rec.measure.sizes import size_text
 from aefs_rec.profiling.figures import Profile
+from aefs_rec.reports.text import columns, titled
 
 MOST_LINES = 40
 _count = "{:,.0f}".format
@@ -28,31 +23,27 @@ FORMATS: dict[str, Callable[[Any], str]] = {
 }
 
 
-def print_profile(profile: Profile) -> None:
-    console = Console(width=120, highlight=False)
+def profile_text(profile: Profile) -> str:
     fields = sorted(profile.fields.items(), key=lambda item: -item[1].rows)
-    ranks = dict(enumerate(profile.ranks))
-    for table in (
+    parts = [
         _table("field", dict(fields)),
         _table("table", profile.tables),
-        _table("rank", ranks),
-    ):
-        console.print(table, "")
-    print(titled(_findings(profile)))
+        _table("rank", dict(enumerate(profile.ranks))),
+        titled(_findings(profile)),
+    ]
+    return "\n\n".join(parts)
 
 
-def _table(title: str, entries: Mapping[Any, object]) -> Table:
+def _table(title: str, entries: Mapping[Any, object]) -> str:
     first = next(iter(entries.values()))
-    columns = [name for name in FORMATS if getattr(first, name, None) is not None]
-    table = Table(title, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for name in columns:
-        table.add_column(name.replace("_", " "), justify="right")
-    for key, entry in list(entries.items())[:MOST_LINES]:
-        label = Text(str(key) if str(key).isprintable() else repr(key))  # Text is never markup.
-        table.add_row(label, *(FORMATS[column](getattr(entry, column)) for column in columns))
-    if len(entries) > MOST_LINES:
-        table.caption = f"and {len(entries) - MOST_LINES:,} more, in --json"
-    return table
+    shown = [name for name in FORMATS if getattr(first, name, None) is not None]
+    rows = [
+        [str(key), *(FORMATS[name](getattr(entry, name)) for name in shown)]
+        for key, entry in list(entries.items())[:MOST_LINES]
+    ]
+    table = columns([title, *(name.replace("_", " ") for name in shown)], rows)
+    more = len(entries) - len(rows)
+    return f"{table}\nand {more:,} more, in --json" if more else table
 
 
 def _findings(profile: Profile) -> dict[str, str]:

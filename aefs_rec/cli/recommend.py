@@ -1,7 +1,6 @@
 """`aefs recommend`"""
 
 import logging
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -9,8 +8,9 @@ import tyro
 
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.models import open_predictor
+from aefs_rec.cli.models import ModelPath, open_predictor
 from aefs_rec.errors import UserError
+from aefs_rec.reports.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 class Flags(msgspec.Struct, kw_only=True):
     """List the best items for a user, with their scores."""
 
-    model: Annotated[Path, tyro.conf.Positional]
+    model: ModelPath
     """A bundle or, more slowly, a run folder."""
     user: str
     """The user's id."""
@@ -51,6 +51,4 @@ def main(arguments: list[str]) -> None:
         print(msgspec.json.encode(best).decode())
         return
     for row in best:
-        print(
-            f"{row['item'] if row['item'].isprintable() else repr(row['item'])}\t{row['score']:.6f}"
-        )
+        print(f"{printable(row['item'])}\t{row['score']:.6f}")

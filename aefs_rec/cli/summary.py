@@ -1,12 +1,13 @@
 """The lines that close a run."""
 
-import textwrap
 from typing import Any
 
 import msgspec
 
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.measure.selection import Selection
+from aefs_rec.measure.sizes import size_text
+from aefs_rec.reports.text import rates_text, titled
 
 QUALITY_NAMES = {
     "auc": "AUC",
@@ -21,9 +22,9 @@ def quality_line(quality: dict[str, Any]) -> str:
     known = [
         (name, quality[key]) for key, name in QUALITY_NAMES.items() if quality[key] is not None
     ]
-    return (
-        ", ".join(f"{name} {value:.4f}" for name, value in known) + f" on {quality['rows']:,} rows"
-    )
+    line = ", ".join(f"{name} {value:.4f}" for name, value in known)
+    line += f" on {quality['rows']:,} rows"
+    return line if quality["auc"] is not None else f"{line}; no AUC, since all have one label"
 
 
 def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
@@ -35,7 +36,7 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
             f"{cost['main_lookups_per_sample']:.1f} of {len(selection.rates)} fields a sample in "
             f"the main tables (ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%}); "
             f"{cost['main_rows_per_step']:,.0f} of a step's {cost['all_rows_per_step']:,.0f} "
-            f"distinct rows; {cost['bytes_per_step'] / 1e6:.2f} MB a step between ranks"
+            "distinct rows"
         ),
         "Speed": (
             f"{metrics['samples_per_second']:,.0f} samples/s on {metrics['world_size']} "
@@ -43,29 +44,15 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
             f"best at step {metrics['best_step']:,}"
         ),
     }
+    if metrics["world_size"] > 1:
+        lines["Lookups"] += f"; {size_text(cost['bytes_per_step'])} a step between ranks"
     if data["synthetic"]:
         lines["Data"] = f"synthetic; the best possible test AUC is {data['best_possible_auc']:.4f}"
     if cost["delta_el"] > 0:
-        by_rate = sorted(selection.rates.items(), key=lambda item: -item[1])
-        lines["Selected"] = ", ".join(f"{name}\N{NBSP}{rate:.0%}" for name, rate in by_rate)
+        lines["Selected"] = rates_text(selection.rates)
         lines["Variation"] = _variation(selection, model)
     lines["Run"] = metrics["run"]
     return titled(lines)
-
-
-def titled(lines: dict[str, str]) -> str:
-    """Wrapped paragraphs, each beside its title."""
-    return "\n".join(
-        textwrap.fill(
-            text,
-            100,
-            initial_indent=f"{title:11}",
-            subsequent_indent=" " * 11,
-            break_long_words=False,
-            break_on_hyphens=False,
-        ).replace("\N{NBSP}", " ")
-        for title, text in lines.items()
-    )
 
 
 def _variation(selection: Selection, model: ModelConfig) -> str:

@@ -43,8 +43,6 @@ def list_contenders(base: Config, plan: CompareConfig, schema: Schema) -> list[C
         methods = [Variant(name, {"method": name}) for name in plan.methods]
         for variant in (*methods, *plan.variants):
             found |= {one.folder: one for one in _settings_of(variant, config, plan, schema)}
-    for model in (contender.config.model for contender in found.values()):
-        SEARCHES.get(model.method, METHODS[model.method])(schema, model)
     return list(found.values())
 
 
@@ -68,7 +66,9 @@ def _settings_of(
             unused |= {"keep": ModelConfig().keep, "budget": None, "pinned": ()}
         else:
             settings.append((f"keep {model.keep}", len(set(keeps)) > 1))
-        if model.method == "aefs" or (model.method in ("static", "random") and model.fill):
+        model = config.updated({"model": unused}).model
+        method = SEARCHES.get(model.method, METHODS[model.method])(schema, model)  # checks it
+        if "aux" in method.table_widths:
             settings.append((f"aux {model.aux_dim}", len(set(aux_dims)) > 1))
         else:
             unused["aux_dim"] = ModelConfig().aux_dim

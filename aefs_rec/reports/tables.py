@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from aefs_rec.measure.sizes import size_text
 from aefs_rec.reports.results import Difference, Estimate, Model, Results
 
 SIGNIFICANT = 0.05
@@ -59,9 +60,9 @@ def make_tables(results: Results) -> list[Table]:
             "training time includes any search.",
             {
                 "Rows": _cost("rows_per_step", "{:,.0f}".format),
-                "Read": _cost("bytes_read_per_step", _bytes),
-                "Between ranks": _cost("bytes_sent_per_step", lambda n: _bytes(n) if n else ""),
-                "Memory": _cost("table_bytes", _bytes),
+                "Read": _cost("bytes_read_per_step", size_text),
+                "Between ranks": _cost("bytes_sent_per_step", lambda n: size_text(n) if n else ""),
+                "Memory": _cost("table_bytes", size_text),
                 "Train a sample": _cost("training_seconds_per_sample", _microseconds),
                 "Score a sample": _cost("scoring_seconds_per_sample", _microseconds),
                 "Whole training": _cost("training_seconds", "{:,.1f} s".format),
@@ -106,13 +107,6 @@ def _tested(change: Difference | None) -> str:
         return f"{change.mean:+.4f}" if change else ""
     p = "p < 0.001" if change.p < 0.001 else f"p = {change.p:.3f}"
     return f"{change.mean:+.4f} ({p}){'*' if change.p < SIGNIFICANT else ''}"
-
-
-def _bytes(count: float) -> str:
-    unit, size = next(
-        (pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3)
-    )
-    return f"{count / size:,.1f} {unit}"
 
 
 def _microseconds(seconds: float) -> str:

@@ -120,7 +120,9 @@ def test_mistakes_exit_2_with_one_message(run, files, tmp_path):
         "model.dim was 32, not 8": [*train, "--model.dim", 8, "--out", run],
         "holds files, but no run": [*train, "--out", files],
         "GiB free": [*train, "--data.hash-rows", 400_000_000, "--model.dim", 2048],
-        "not a run folder": ["evaluate", files, files / "test.parquet"],
+        "holds no run.json": ["evaluate", files, files / "test.parquet"],
+        "a run folder or a bundle: it is a file": ["evaluate", files / "test.parquet", run],
+        "it does not exist": ["export", "nowhere", "--out", tmp_path / "bundle"],
         "context": ["predict", run, tmp_path / "other.parquet", "--out", tmp_path / "scores.csv"],
         "part of the input": [
             "predict",
