@@ -1,5 +1,6 @@
 """`aefs compare`"""
 
+import gc
 from pathlib import Path
 
 from tyro.conf import DisallowNone
@@ -44,6 +45,7 @@ def main(arguments: list[str]) -> None:
     from aefs_rec.reports.comparison import compare
     from aefs_rec.reports.terminal import render_text
 
+    gc.freeze()  # Each run collects garbage, which need not walk the libraries' objects again.
     results = compare(flags.settings, plan, flags.out)
     if is_first_rank():
         print(f"{render_text(results)}\n\nThe report is {flags.out / 'report.html'}")

@@ -60,7 +60,7 @@ def _summary(report: "Report", out: Path) -> str:
         )
         lines["Change"] = (
             f"{auc}{change.flipped:.3%} of the selections flip; a score moves by at most "
-            f"{change.largest_score_change:.1e}; on {change.rows:,} rows"
+            f"{change.largest_score_change:.2g}; on {change.rows:,} rows"
         )
     if catalogue := report.catalogue:
         lines["Catalogue"] = (

@@ -1,6 +1,8 @@
 """The commands as users type them."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -108,6 +110,13 @@ def test_init_drafts_a_config_that_trains(files, tmp_path):
     flags = ["--config", tmp_path / "draft.toml", "--train.max-steps", 1]
     assert aefs("train", *flags, "--out", tmp_path / "run").returncode == 0
     assert len(metrics(tmp_path / "run")["selection"]["rates"]) == 6
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(files):
+    command = [sys.executable, "-m", "aefs_rec", "init", files / "test.parquet", "--label", "click"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_mistakes_exit_2_with_one_message(run, files, tmp_path):
