@@ -46,7 +46,7 @@ class Result:
     bytes_per_step: float = 0.0
     ids_per_step: float | None = None
     rows_per_step: float | None = None
-    """Main ids, and the distinct ones. Only our own pipeline counts them."""
+    """Main ids, and the rows read for them. Only our own pipeline counts them."""
     phase_ms: dict[str, float] = field(default_factory=dict)
 
 
@@ -58,7 +58,8 @@ class Contender:
         config = workload.config(method, world.size, train)
         per_epoch = math.ceil(rows / self.batch_size)
         baseline = _reset_peak(world.device)
-        self.model = kind(schema, config, world)
+        hints = () if kind is Pipeline else (workload.list_lengths,)
+        self.model = kind(schema, config, world, *hints)
         self.model.config = config
         self.model.method.start_from(data.positive_rate)
         self.model.method.clock = Clock(0, per_epoch, per_epoch * config.train.epochs)

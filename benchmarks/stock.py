@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
@@ -83,13 +83,16 @@ class FusedSharder(EmbeddingBagCollectionSharder):
 
 
 def shard(
-    module: nn.Module, config: Config, world: World, sharder: type, **options
+    module: nn.Module, config: Config, world: World, lengths: dict[str, int], sharder: type, **options
 ) -> DistributedModelParallel:
     sharders = [sharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
     planner = EmbeddingShardingPlanner(
         Topology(world.size, world.device.type, local_world_size=world.local_size),
         batch_size=config.train.batch_size // world.size,
         storage_reservation=FixedPercentageStorageReservation(0.1),
+        constraints={
+            name: ParameterConstraints(pooling_factors=[length]) for name, length in lengths.items()
+        },
     )
     plan = planner.plan(module, sharders)
     return DistributedModelParallel(
@@ -126,12 +129,12 @@ class StockModel(nn.Module):
 class Stock:
     """All fields, with the planner, fused optimizers and `TrainPipelineSparseDist`."""
 
-    def __init__(self, schema: Schema, config: Config, world: World) -> None:
+    def __init__(self, schema: Schema, config: Config, world: World, lengths: dict[str, int]) -> None:
         torch.manual_seed(config.train.seed)
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
         self.method = model.head.method
-        self.model = shard(model, config, world, EmbeddingBagCollectionSharder)
+        self.model = shard(model, config, world, lengths, EmbeddingBagCollectionSharder)
         dense = [
             weight for _, weight in in_backward_optimizer_filter(self.model.named_parameters())
         ]
@@ -157,13 +160,13 @@ class Stock:
 class EmptyBags:
     """Our AEFS on stock lookups, the obvious way: a skipped field is an empty bag."""
 
-    def __init__(self, schema: Schema, config: Config, world: World) -> None:
+    def __init__(self, schema: Schema, config: Config, world: World, lengths: dict[str, int]) -> None:
         torch.manual_seed(config.train.seed)
         self.schema, self.world, self.batcher = schema, world, Batcher(schema)
         self.method = METHODS["aefs"](schema, config.model).to(world.device)
         widths = self.method.table_widths
         tables = nn.ModuleDict({name: collection(schema, width) for name, width in widths.items()})
-        self.tables = shard(tables, config, world, FusedSharder, init_data_parallel=False).module
+        self.tables = shard(tables, config, world, lengths, FusedSharder, init_data_parallel=False).module
         self.optimizer = DenseOptimizer(self.method, config.train, world)
 
     def train(self, blocks: Iterator[Block]) -> Iterator[None]:

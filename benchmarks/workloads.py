@@ -61,6 +61,11 @@ class Workload:
             rows=rows,
         )
 
+    @property
+    def list_lengths(self) -> dict[str, int]:
+        """What TorchRec's planner is told, so that it can balance the ranks."""
+        return dict(zip(self.log(0).names, self.lengths, strict=False))
+
     def data(self, rows: int) -> tuple[Prepared, Schema]:
         """The schema's tables have the fields' full sizes, though these rows use only part."""
         log, config = self.log(rows), DataConfig(min_count=1)

@@ -6,9 +6,9 @@ import numpy as np
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 
 from aefs_rec.features.block import Block, ranges
+from aefs_rec.features.limits import MAX_TABLE_ROWS
 from aefs_rec.features.schema import Field, Schema
 
-MOST_ROWS = 2**31 - 1
 
 
 class KeyedInput:
@@ -31,8 +31,8 @@ class KeyedInput:
                 for name, t in owners
             ]
         )
-        if self.schema.total_rows > MOST_ROWS:
-            raise ValueError(f"The tables may have up to {MOST_ROWS:,} rows together.")
+        if self.schema.total_rows > MAX_TABLE_ROWS:
+            raise ValueError(f"The tables may have up to {MAX_TABLE_ROWS:,} rows together.")
         self._singles = self.schema.count("sparse")
         means = {name for name, table in owners if table.pooling == PoolingType.MEAN}
         self._means = np.array([name in means for name in self.schema.names[self._singles :]], bool)

@@ -18,7 +18,8 @@ def bytes_per_step(world, workload, data, schema):
     config = config.updated({"model": {"warmup_steps": 4}})
     with closing(make_pipeline(world, schema, config)) as pipeline, metered() as ours:
         steps = list(pipeline.train(islice(training_blocks(data, pipeline, 0), STEPS)))
-    stock = Stock(schema, config, world).train(training_blocks(data, pipeline, 0))
+    stock = Stock(schema, config, world, workload.list_lengths)
+    stock = stock.train(training_blocks(data, pipeline, 0))
     next(stock)  # fills its pipeline
     with metered() as theirs:
         next(stock)
