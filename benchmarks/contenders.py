@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import math
-import re
 import statistics
 import time
 from dataclasses import asdict, dataclass, field, replace
@@ -18,6 +17,7 @@ from aefs_rec.measure.quality import auc
 from aefs_rec.parallel.world import World
 from aefs_rec.selection.method import Clock
 from aefs_rec.training.evaluation import evaluate
+from aefs_rec.training.footprint import peak_resident_bytes
 from aefs_rec.training.loop import training_blocks
 from aefs_rec.training.pipeline import Pipeline
 from benchmarks.stock import EmptyBags, Stock
@@ -142,6 +142,4 @@ def _reset_peak(device: torch.device) -> int:
 
 
 def _peak(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return torch.cuda.max_memory_allocated() if device.type == "cuda" else peak_resident_bytes()

@@ -83,7 +83,12 @@ class FusedSharder(EmbeddingBagCollectionSharder):
 
 
 def shard(
-    module: nn.Module, config: Config, world: World, lengths: dict[str, int], sharder: type, **options
+    module: nn.Module,
+    config: Config,
+    world: World,
+    lengths: dict[str, int],
+    sharder: type,
+    **options,
 ) -> DistributedModelParallel:
     sharders = [sharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
     planner = EmbeddingShardingPlanner(
@@ -129,7 +134,9 @@ class StockModel(nn.Module):
 class Stock:
     """All fields, with the planner, fused optimizers and `TrainPipelineSparseDist`."""
 
-    def __init__(self, schema: Schema, config: Config, world: World, lengths: dict[str, int]) -> None:
+    def __init__(
+        self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
+    ) -> None:
         torch.manual_seed(config.train.seed)
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
@@ -160,13 +167,17 @@ class Stock:
 class EmptyBags:
     """Our AEFS on stock lookups, the obvious way: a skipped field is an empty bag."""
 
-    def __init__(self, schema: Schema, config: Config, world: World, lengths: dict[str, int]) -> None:
+    def __init__(
+        self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
+    ) -> None:
         torch.manual_seed(config.train.seed)
         self.schema, self.world, self.batcher = schema, world, Batcher(schema)
         self.method = METHODS["aefs"](schema, config.model).to(world.device)
         widths = self.method.table_widths
         tables = nn.ModuleDict({name: collection(schema, width) for name, width in widths.items()})
-        self.tables = shard(tables, config, world, lengths, FusedSharder, init_data_parallel=False).module
+        self.tables = shard(
+            tables, config, world, lengths, FusedSharder, init_data_parallel=False
+        ).module
         self.optimizer = DenseOptimizer(self.method, config.train, world)
 
     def train(self, blocks: Iterator[Block]) -> Iterator[None]:

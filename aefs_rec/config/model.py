@@ -38,7 +38,7 @@ class ModelConfig(Section, frozen=True):
     keep: Share = 0.5
     """Share of the fields selected for each sample."""
     budget: Share | None = None
-    """A limit on cost as well: the share of a step's distinct main rows that may be fetched."""
+    """A limit on cost as well: the share of all fields' main rows that a step may read."""
     pinned: tuple[str, ...] = ()
     """Fields that are always selected. They count towards keep or budget."""
     fill: bool = True

@@ -10,7 +10,6 @@ from aefs_rec.features.limits import MAX_TABLE_ROWS
 from aefs_rec.features.schema import Field, Schema
 
 
-
 class KeyedInput:
     def __init__(
         self, tables: Sequence[EmbeddingBagConfig], single_valued: Collection[str]
