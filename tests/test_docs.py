@@ -1,4 +1,4 @@
-"""The docs' `aefs` commands and Python snippets, run on a small log."""
+"""The docs' `aefs` commands and Python snippets run on a small log; their other commands parse."""
 
 import os
 import re
@@ -13,7 +13,9 @@ import pandas as pd
 import pytest
 
 from aefs_rec.cli.main import main
-from aefs_rec.config.run import Config
+from aefs_rec.config.compare import load_comparison
+from aefs_rec.config.run import Config, load_config
+from tests.command_lines import refusals
 from tests.harness import ROOT, apart
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,6 +31,15 @@ def commands(page):
     """But for the paper's tables, which take the full data and have a test of their own."""
     lines = "".join(blocks(page, "")).splitlines()
     return [line for line in lines if line.startswith("aefs ") and "configs/paper" not in line]
+
+
+def other_commands(page):
+    """Those that take too long to run, or need a cluster: in blocks, and within sentences."""
+    program = r"(?:\w+=\S+ )?(?:make |torchx run dist|python -m benchmarks|benchmarks/\S+\.sh )"
+    in_blocks = "".join(blocks(page, "")).splitlines()
+    starts = f"{program}|torchx |python |aefs "
+    found = [line for line in in_blocks if re.match(starts, line) and line not in commands(page)]
+    return found + re.findall(f"`({program}[^`]*)`", page.read_text())
 
 
 def log(seed, rows=800):
@@ -95,9 +106,38 @@ def test_a_page_can_be_followed(page, workplace, tmp_path):
     apart(follow, shutil.copytree(workplace, tmp_path / "copy"), page)
 
 
+WRONG = {
+    "make tests",
+    "python -m benchmarks.latency --workload paper",
+    "python -m benchmarks.latencies",
+    "torchx run dist.ddp -j 1x2 aefs_rec/trian.py",
+    "torchx run dist.ddp -j 1x2 aefs_rec/train.py --model.width 8",
+    "torchx run dist.ddp -j 1x8 --gpu 4 -m benchmarks.speed",
+    "TORCHXCONFIG=launch/lsf.torchxconfig torchx run dist.ddp aefs_rec/train.py",
+}
+
+
+def refuse_only_the_wrong(folder, lines):
+    refused = refusals(folder, [*lines, *WRONG])
+    assert refused.keys() == WRONG, {line: refused.get(line) for line in refused.keys() ^ WRONG}
+
+
+def test_the_other_commands_are_accepted(workplace, tmp_path):
+    shutil.copytree(workplace, tmp_path, dirs_exist_ok=True)
+    for name in ("aefs_rec", "configs", "examples", "launch", ".torchxconfig"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    lines = {line for page in PAGES for line in other_commands(page)}
+    assert {line.split()[0] for line in lines} >= {"aefs", "make", "python", "torchx"}
+    apart(refuse_only_the_wrong, tmp_path, sorted(lines))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_and_settings_exist(page):
-    text = page.read_text()
+def test_a_pages_links_and_settings_exist(page, tmp_path):
+    text, file = page.read_text(), tmp_path / "block.toml"
+    for block in blocks(page, "toml"):
+        file.write_text(block)
+        load_config(file)
+        load_comparison(file, {})
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()
