@@ -16,9 +16,11 @@ $(READY): setup.cfg setup.py
 
 # The synthetic log's best model comes in its third epoch.
 FLAGS ?= --train.epochs 3
+GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
+# Two ranks cannot share one GPU.
 train: $(READY)
-	$(BIN)/torchx run dist.ddp -j 1x2 aefs_rec/train.py $(FLAGS)
+	$(BIN)/torchx run dist.ddp -j 1x$(if $(filter 1,$(GPUS)),1,2) aefs_rec/train.py $(FLAGS)
 
 test: $(READY)
 	$(BIN)/pytest
@@ -26,11 +28,10 @@ test: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m faults
 
-GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
-
 gpu-check: $(READY)
 	@test $(GPUS) -gt 0 || { echo "torch sees no GPU."; exit 1; }
-	AEFS_TEST_DEVICE=cuda $(BIN)/pytest tests/parallel tests/backbones tests/modules
+	AEFS_TEST_DEVICE=cuda $(BIN)/pytest tests/parallel tests/backbones tests/modules \
+		tests/training/test_gpu_runs.py tests/training/test_stages.py
 	$(BIN)/python -m benchmarks.speed --ranks $(sort 1 $(GPUS)) --out runs/gpu-check
 
 lint: $(READY)

@@ -36,7 +36,6 @@ setup(
         "numpy>=2",
         "psutil",
         "pyarrow>=19",
-        "rich",
         "safetensors>=0.5",
         "scipy",
         "tabulate",

@@ -6,7 +6,6 @@ DIR holds criteo/train.txt.gz and movielens-1m/joined.parquet.
 """
 
 import json
-import os
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -108,12 +107,11 @@ def row(runs: list[dict], split: str) -> dict[str, str]:
 
 def main() -> None:
     flags = tyro.cli(Flags, description=__doc__)
-    source = flags.source or (Path(os.environ["AEFS_DATA"]) if "AEFS_DATA" in os.environ else None)
     split = "test" if flags.table == "methods" else "valid"
     keep_freed_memory()
     with join_world() as world:
         for name in flags.data:
-            data, rows = prepare(data_config(name, source)), []
+            data, rows = prepare(data_config(name, flags.source)), []
             for title, variant in (METHODS[name] if split == "test" else ABLATIONS).items():
                 runs = [run(world, name, data, variant, seed) for seed in flags.seeds]
                 rows.append({name: title} | row(runs, split))

@@ -3,7 +3,6 @@
 python -m benchmarks.baselines criteo --seeds 0 1 --out runs/baselines-criteo
 """
 
-import os
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -35,7 +34,6 @@ VARIANTS = (
 def main(
     data: Literal[*NAMES], /, out: Path, source: Path | None = None, seeds: tuple[int, ...] = (0, 1)
 ) -> None:
-    source = source or (Path(os.environ["AEFS_DATA"]) if "AEFS_DATA" in os.environ else None)
     config = Config(data_config(data, source)).updated(BOUNDS)
     methods = tuple(name for name in get_args(ComparedMethod) if name != "optfs")
     plan = CompareConfig(methods=methods, variants=VARIANTS, seeds=seeds)

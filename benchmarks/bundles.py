@@ -3,7 +3,6 @@
 python -m benchmarks.bundles --source FOLDER
 """
 
-import os
 import tempfile
 from pathlib import Path
 from typing import get_args
@@ -19,7 +18,6 @@ from benchmarks.datasets import data_config
 
 
 def main(datasets: tuple[str, ...] = ("criteo", "movielens"), source: Path | None = None) -> None:
-    source = source or Path(os.environ.get("AEFS_DATA", "."))
     print("| Data | `--dtype` | Tables | Of `none`'s | Test AUC | Change | Flipped |")
     print("|---" * 7 + "|")
     for name in datasets:

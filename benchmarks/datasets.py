@@ -1,6 +1,7 @@
 """The data sets and fixed splits of the accuracy figures."""
 
 import gzip
+import os
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -33,12 +34,16 @@ MOVIELENS = DataConfig(
 )
 
 
+def real_data(source: Path | None) -> Path | None:
+    return source or (Path(os.environ["AEFS_DATA"]) if "AEFS_DATA" in os.environ else None)
+
+
 def data_config(name: str, source: Path | None) -> DataConfig:
-    """`source` holds criteo/train.txt.gz and movielens-1m/joined.parquet."""
+    """`source`, or AEFS_DATA, holds criteo/train.txt.gz and movielens-1m/joined.parquet."""
     cache = cache_folder(DataConfig())
     if name in SYNTHETIC:
         return SYNTHETIC[name].write(cache, DataConfig())
-    if source is None:
+    if (source := real_data(source)) is None:
         raise SystemExit(f"{name} needs --source, or AEFS_DATA.")
     file, split, config = {
         "criteo": (source / "criteo/train.txt.gz", _split_criteo, CRITEO),

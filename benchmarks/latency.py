@@ -6,7 +6,6 @@ The tables have their full sizes, and all weights are random. Both contenders us
 encoder and one thread, and take turns.
 """
 
-import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -34,7 +33,7 @@ from aefs_rec.serving import bundle
 from aefs_rec.serving.method import build_method
 from aefs_rec.serving.predictor import Predictor
 from aefs_rec.serving.table import stored_dtype, write_table
-from benchmarks.datasets import data_config
+from benchmarks.datasets import data_config, real_data
 from benchmarks.workloads import WORKLOADS, Workload
 
 CALLS = {1: 1000, 100: 150, 2048: 40}
@@ -128,8 +127,8 @@ def main(
         "| Request | Bundle, p50 / p99 ms | Plain, p50 / p99 ms | Speed ratio |\n|---|---|---|---|"
     )
     jobs = [partial(scoring, name) for name in workloads]
-    if found := source or os.environ.get("AEFS_DATA"):
-        jobs.append(partial(recommending, Path(found)))
+    if found := real_data(source):
+        jobs.append(partial(recommending, found))
     for job in jobs:
         with tempfile.TemporaryDirectory() as folder:
             job(dtype, Path(folder))

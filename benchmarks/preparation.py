@@ -16,9 +16,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-import rich
 import tyro
-from rich.table import Table
+from tabulate import tabulate
 
 from aefs_rec.config.data import DataConfig
 from aefs_rec.data.prepare import prepare
@@ -131,7 +130,7 @@ def main(
         pandas_up_to: The largest size given to pandas, which holds it all in memory.
         scratch: Folder for the files, which take about 1 GB for a million rows.
     """
-    table = Table("Rows", "Step", "Seconds", "CPU seconds", "Rows/s", "Peak MB", "Table rows")
+    table = [("Rows", "Step", "Seconds", "CPU seconds", "Rows/s", "Peak MB", "Table rows")]
     for count in rows:
         steps: dict[str, Callable[[Path], int]] = {
             "prepare": prepare_with_aefs,
@@ -145,7 +144,7 @@ def main(
             write_criteo(path, count)
             for name, step in steps.items():
                 taken = measure(step, path)
-                table.add_row(
+                row = (
                     f"{count:,}",
                     name,
                     f"{taken.seconds:.2f}",
@@ -154,7 +153,8 @@ def main(
                     f"{taken.peak_bytes / 1e6:,.0f}",
                     "" if name == "read" else f"{taken.result:,}",
                 )
-    rich.print(table)
+                table.append(row)
+    print(tabulate(table, "firstrow", disable_numparse=True))
 
 
 if __name__ == "__main__":

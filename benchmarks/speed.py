@@ -81,6 +81,7 @@ def measure(flags: Flags) -> None:
 
 def main() -> None:
     flags = tyro.cli(Flags, description=__doc__)
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the aefs command does
     flags.out.mkdir(parents=True, exist_ok=True)
     if "RANK" in os.environ:
         measure(flags)

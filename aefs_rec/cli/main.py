@@ -45,9 +45,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         terminate_with_parent()
-    if command not in ("train", "compare"):
-        # Read when torch loads. Its idle threads would spin on the cores that parse the input.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Read when torch loads. Its idle threads would spin on the cores that read the input.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     atexit.register(gc.freeze)  # or Python spends most of a second collecting torch's objects
     try:
         if command not in COMMANDS:

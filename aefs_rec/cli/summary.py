@@ -36,7 +36,7 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
             f"{cost['main_lookups_per_sample']:.1f} of {len(selection.rates)} fields a sample in "
             f"the main tables (ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%}); "
             f"{cost['main_rows_per_step']:,.0f} of a step's {cost['all_rows_per_step']:,.0f} "
-            "distinct rows"
+            "table rows"
         ),
         "Speed": (
             f"{metrics['samples_per_second']:,.0f} samples/s on {metrics['world_size']} "

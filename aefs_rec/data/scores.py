@@ -20,8 +20,9 @@ WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWri
 def check_destination(out: Path, data: str) -> None:
     if out.suffix not in WRITERS:
         raise UserError(f"--out must end in {' or '.join(WRITERS)}, and {out} does not.")
-    if out.exists() and (out.resolve().is_relative_to(Path(data).resolve()) or out.match(data)):
-        raise UserError(f"--out {out} is part of the input. Choose another file.")
+    target, source = out.resolve(), Path(data).resolve()
+    if target.is_relative_to(source) or target.match(str(source)):
+        raise UserError(f"--out {out} would be part of the input. Choose another place.")
 
 
 def write_scores(tables: Iterable[pa.Table], out: Path) -> int:

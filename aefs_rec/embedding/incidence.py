@@ -61,17 +61,16 @@ class Incidence:
         Also returns the distinct keys, ascending within each column, and each column's number.
         """
         samples, fields = keys.shape
-        row, order, row_offsets, distinct = _distinct(keys.T)
-        slot_by_row = order * fields + np.arange(fields, dtype=np.int32)[:, None]
+        row, order, row_offsets, distinct = _distinct(keys)
         slots = np.arange(keys.size + 1, dtype=np.int32)
-        tensors = _as_indexes(row.T, slots[:-1], slots, slot_by_row, row_offsets)
+        tensors = _as_indexes(row, slots[:-1], slots, order, row_offsets)
         counts = np.diff(row_offsets.searchsorted(np.arange(fields + 1) * samples))
         return cls(True, *tensors), distinct, counts.tolist()
 
     @classmethod
     def of_lists(cls, keys: NDArray, lengths: NDArray) -> tuple["Incidence", NDArray[np.int64]]:
         """A slot for each `lengths` consecutive keys. Also returns the distinct keys, ascending."""
-        row, order, row_offsets, distinct = _distinct(keys[None])
+        row, order, row_offsets, distinct = _distinct(keys[:, None])
         slot = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         slot_offsets = np.append(0, lengths.cumsum())
         tensors = _as_indexes(row, slot, slot_offsets, slot.take(order), row_offsets)
@@ -125,33 +124,34 @@ class Incidence:
 
 
 def _distinct(keys: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray[np.int64]]:
-    """Numbers the distinct keys of each of [groups, entries] in turn.
+    """Numbers the distinct keys of each column in turn.
 
-    Returns each entry's number, the order that sorts each group, where each distinct key starts in
-    that order, and those keys.
+    Returns each key's number, the order that sorts them by it, where each number starts in that
+    order, and the distinct keys.
     """
-    groups, entries = keys.shape
+    entries, columns = keys.shape
     # Sorting keys with their positions packed in is several times as fast as an argsort.
     bits = max(entries - 1, 0).bit_length()
     dtype = np.uint32 if int(keys.max(initial=0)) << bits < 2**32 else np.uint64
-    packed: NDArray = keys.astype(dtype, order="C")
+    packed: NDArray = keys.T.astype(dtype, order="C")
     packed <<= bits
     packed |= np.arange(entries, dtype=dtype)
     packed.sort()
-    order = (packed & ((1 << bits) - 1)).astype(np.int32)
+    order = (packed & ((1 << bits) - 1)).astype(np.int64)
+    order *= columns
+    order += np.arange(columns)[:, None]
     packed >>= bits
     ascending, is_first = packed.ravel(), np.ones(keys.size + 1, dtype=bool)
     np.not_equal(ascending[1:], ascending[:-1], out=is_first[1 : keys.size])
     is_first[:: max(entries, 1)] = True
     starts = np.flatnonzero(is_first)
     numbers = np.empty(keys.size, dtype=np.int32)
-    places = order + np.arange(groups)[:, None] * entries
-    numbers[places.ravel()] = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
-    return numbers.reshape(keys.shape), order, starts, ascending[starts[:-1]].astype(np.int64)
+    numbers[order.ravel()] = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+    return numbers, order.ravel(), starts, ascending[starts[:-1]].astype(np.int64)
 
 
 def _as_indexes(*arrays: NDArray) -> list[Tensor]:
-    return [torch.from_numpy(array.astype(np.int32, copy=False).ravel()) for array in arrays]
+    return [torch.from_numpy(array.astype(np.int32, copy=False)) for array in arrays]
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:

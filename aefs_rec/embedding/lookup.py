@@ -1,6 +1,7 @@
 """What a batch needs from the tables, and how the fetched rows become its vectors."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -27,7 +28,7 @@ class Lookup:
     weights: Tensor | None
     """[samples * fields]: dense values and combiners."""
 
-    @property
+    @cached_property
     def field_rows(self) -> list[int]:
         """For each field, the rows that the tables read."""
         sizes = self.bag_sizes

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Protocol
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from aefs_rec.embedding.incidence import Incidence
+from aefs_rec.embedding.projection import project
 
 # Below this many samples, one product for all fields beats a product for each.
 FEW_SAMPLES = 48
@@ -94,9 +92,9 @@ class DistinctVectors:
         # Lists of few distinct ids are cheaper to multiply before they are summed.
         spared = (sum(self.slot_rows) - len(self.bags)) * self.bags.shape[1]
         if self.pooling is not None and spared > GATHER_COST * len(self.pooling.row):
-            projected = self.pooling.sum(_project(self.bags, weight, self.field_bags))
+            projected = self.pooling.sum(project(self.bags, weight, self.field_bags))
         else:
-            projected = _project(self.rows, weight, self.slot_rows)
+            projected = project(self.rows, weight, self.slot_rows)
         return self.slots.sum(projected, self.weights, self.fields)
 
     def sum(self) -> Tensor:
@@ -114,12 +112,3 @@ class DistinctVectors:
     def scaled(self, gates: Tensor) -> "DistinctVectors":
         gates = gates.flatten()
         return replace(self, weights=gates if self.weights is None else self.weights * gates)
-
-
-def _project(rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
-    """Each field's rows times that field's matrix."""
-    width, outputs = weight.shape[1:]
-    if width % 4 or outputs % 4:  # the grouped product wants rows of whole 16 bytes
-        rows, weight = F.pad(rows, (0, -width % 4)), F.pad(weight, (0, -outputs % 4, 0, -width % 4))
-        return _project(rows, weight, sizes)[:, :outputs].contiguous()
-    return F.grouped_mm(rows, weight, offs=torch.tensor([*accumulate(sizes)], dtype=torch.int32))

@@ -86,7 +86,8 @@ def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
         rank.peak = weights + state + dense + buffers + saving + runtime
         if cluster.gpu_memory is not None:
             on_host = [table.width for table in tables.values() if table.kernel == "fused_uvm"]
-            moved = sum(row_bytes(rows, on_host, train.table_optimizer))
+            stays = train.table_optimizer == "rowwise-adagrad"  # its state is always on the GPU
+            moved = sum(row_bytes(rows, on_host, "sgd" if stays else train.table_optimizer))
             rank.host_peak, rank.runtime = runtime + saving + moved, CUDA_RUNTIME
             rank.peak += CUDA_RUNTIME - runtime - moved
         ranks.append(rank)

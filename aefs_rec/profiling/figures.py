@@ -34,7 +34,7 @@ class FieldFigures(Struct, omit_defaults=True):
     optimizer: int
     buffers: int | None = None
     rows_per_step: float | None = None
-    """Distinct rows before selection, summed over the ranks."""
+    """Rows read before selection, summed over the ranks."""
     selected: float | None = None
     touched_rows: int | None = None
     """In the main table."""

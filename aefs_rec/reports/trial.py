@@ -1,6 +1,5 @@
 """One model on one seed: its run, and the figures that a comparison takes from it."""
 
-import gc
 import statistics
 import time
 from contextlib import closing, suppress
@@ -49,11 +48,8 @@ def run_trial(world: World, config: Config, data: Prepared, root: Path, name: st
     if trial := world.on_first(finished):
         return trial
     metrics = train_on(world, config, data, out)
-    gc.collect()  # sharded modules hold reference cycles, and the next tables need the memory
     with closing(TrainedRun(RunFolder(out), world)) as run:
         trial = _figures(run, config, data, metrics | {"run": name})
-    del run
-    gc.collect()
     record = msgspec.json.encode(_Record(config, data.fingerprint, trial))
     world.on_first(lambda: write_whole(file, record))
     return trial

@@ -75,7 +75,8 @@ class Loader:
     def _adopt(self, loaded: Loaded) -> Loaded:
         """Tell the allocator that this stream, too, uses what the copying stream allocated."""
         if self._stream is not None:
-            map_tensors(loaded, lambda tensor: tensor.record_stream(torch.cuda.current_stream()))
+            stream = torch.cuda.current_stream(self._device)
+            map_tensors(loaded, lambda tensor: tensor.record_stream(stream))
         return loaded
 
 

@@ -1,8 +1,10 @@
 import csv
 
 import pyarrow as pa
+import pytest
 
-from aefs_rec.data.scores import write_scores
+from aefs_rec.data.scores import check_destination, write_scores
+from aefs_rec.errors import UserError
 
 
 def test_csv_spells_out_a_uuid(tmp_path):
@@ -21,3 +23,11 @@ def test_csv_keeps_text_as_text_and_every_value_of_a_list(tmp_path):
         ["-5", ""],
         ["'-x", ""],
     ]
+
+
+def test_scores_may_not_be_written_where_the_next_read_would_take_them_for_input(tmp_path):
+    for data in (tmp_path, tmp_path / "*.csv", tmp_path / "scores.csv"):
+        with pytest.raises(UserError, match="part of the input"):
+            check_destination(tmp_path / "scores.csv", str(data))
+    check_destination(tmp_path / "scored" / "a.csv", "a.csv")
+    check_destination(tmp_path / "scores.csv", str(tmp_path / "*.parquet"))

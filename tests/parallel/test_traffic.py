@@ -3,14 +3,17 @@
 from contextlib import closing
 from itertools import islice
 
+import pytest
+
 from aefs_rec.training.loop import training_blocks
 from benchmarks.stock import Stock
 from benchmarks.traffic import metered
 from benchmarks.workloads import WORKLOADS, Workload
-from tests.harness import on_ranks
+from tests.harness import DEVICE, on_ranks
 from tests.stepping import make_pipeline
 
 STEPS = 8
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="on GPUs stock uses other collectives too")
 
 
 def bytes_per_step(world, workload, data, schema):
