@@ -10,6 +10,15 @@ from aefs_rec.features.limits import MAX_TABLE_ROWS
 from aefs_rec.features.schema import Field, Schema
 
 
+def same_features(one: KeyedJaggedTensor, other: KeyedJaggedTensor) -> bool:
+    """On whatever devices."""
+    return one is other or (
+        one.keys() == other.keys()
+        and one.values().cpu().equal(other.values().cpu())
+        and one.lengths().cpu().equal(other.lengths().cpu())
+    )
+
+
 class KeyedInput:
     def __init__(
         self, tables: Sequence[EmbeddingBagConfig], single_valued: Collection[str]

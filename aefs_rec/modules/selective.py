@@ -14,7 +14,7 @@ from aefs_rec.config.run import Config
 from aefs_rec.embedding.batch import Batcher
 from aefs_rec.features.block import Block
 from aefs_rec.measure.phases import Phases
-from aefs_rec.modules.keyed import KeyedInput
+from aefs_rec.modules.keyed import KeyedInput, same_features
 from aefs_rec.modules.trained import weight_blocks
 from aefs_rec.parallel.plan import JointTable, meta_collections
 from aefs_rec.parallel.tables import FEWEST_ROWS, Fetch, ShardedRows
@@ -61,18 +61,17 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
         self.selected: dict[str, Tensor] = {}
         """For each feature, which samples of the last batch selected it."""
-        self._ready: Loaded | None = None
+        self._ready: tuple[KeyedJaggedTensor, Loaded] | None = None
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         return self._configs
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Collective."""
-        loaded, self._ready = self._ready, None
-        if loaded is None:
+        if self._ready is not None and same_features(self._ready[0], features):
+            (_, loaded), self._ready = self._ready, None
+        else:  # such as a validation in the middle of an epoch
             (loaded,) = self._load(iter([self._input(features)]))
-        elif len(loaded.batch) != features.stride():
-            raise ValueError("These features are not those of the batch that prefetch() gave.")
         learning = self.training and torch.is_grad_enabled()
         self.method.train(learning)
         self.method.clock = Clock(step=int(self.steps))
@@ -95,19 +94,21 @@ class SelectiveEmbeddingBagCollection(nn.Module):
     ) -> Iterator[T]:
         """Yield `batches`, having removed their duplicate ids and sent them ahead, on a thread.
 
-        Call the module once on each batch. Every rank must take the same number of batches.
+        Every rank must take the same number of batches, and call the module on them alike.
         """
-        waiting: deque[T] = deque()
+        waiting: deque[tuple[T, KeyedJaggedTensor]] = deque()
 
         def blocks() -> Iterator[Block]:
             for batch in batches:
-                waiting.append(batch)
-                yield self._input(features(batch))
+                sparse = features(batch)
+                waiting.append((batch, sparse))
+                yield self._input(sparse)
 
         try:
             for loaded in self._load(blocks()):
-                self._ready = loaded
-                yield waiting.popleft()
+                batch, sparse = waiting.popleft()
+                self._ready = sparse, loaded
+                yield batch
         finally:
             self._ready = None
 

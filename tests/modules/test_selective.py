@@ -75,12 +75,12 @@ def step_in_a_users_model(world, trained):
     for step, batch in enumerate(bags.prefetch(batches, lambda batch: batch)):
         if step == 2:
             bags.steps.fill_(5001)  # a step at which the controller does not learn
+        with torch.no_grad():  # as a validation in the middle of an epoch would
+            model(features(99).to(world.device))
         embeddings, other = model(batch.to(world.device))
         mask = torch.stack([bags.selected[name] for name in SELECTIVE], 1)
         (embeddings.sin().sum() + other).backward()
         steps.append((embeddings.detach().cpu(), mask.cpu()))
-        with torch.no_grad():  # as a validation in the middle of an epoch would
-            model(features(99).to(world.device))
     return steps
 
 
