@@ -62,8 +62,8 @@ def _findings(profile: Profile) -> dict[str, str]:
         lines["Traffic"] = _traffic(profile)
     if used := profile.activated:
         lines["Activated"] = (
-            f"{used.main:,.0f} main and {used.aux:,.0f} auxiliary parameters in a batch's distinct "
-            f"rows, against {used.without_selection:,.0f} without selection."
+            f"{used.main:,.0f} main and {used.aux:,.0f} auxiliary parameters in the rows that a "
+            f"step reads, against {used.without_selection:,.0f} without selection."
         )
     if spread := profile.concentration:
         lines["Lookups"] = (

@@ -1,7 +1,8 @@
 """A step: auxiliary rows, selection, the selected main rows, the model, and the updates."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 
@@ -61,9 +62,11 @@ class Pipeline:
         batcher = Batcher(schema, None if self.method.gates_rows else world.size)
         ahead = config.train.pipeline != "off"
         self._load = Loader(batcher, self.tables.router, world.device, ahead)
+        self._spare_thread = ThreadPoolExecutor(1, "aefs-update")
 
     def close(self) -> None:
         self._load.close()
+        self._spare_thread.shutdown()
 
     def train(self, blocks: Iterator[Block]) -> Iterator[Step]:
         """One update for each block, counted on the method's clock."""
@@ -163,6 +166,15 @@ class Pipeline:
             self.optimizer.step(index)
             self.method.after_update(self.config.train.learning_rate)
         with self.phases("table update"):
+            self._update_tables(updates)
+        return step
+
+    def _update_tables(self, updates: list[Callable[[], None]]) -> None:
+        """FBGEMM's CPU optimizer gives a table one thread, so spare ones take the other table."""
+        if len(updates) == 1 or self.world.device.type != "cpu" or torch.get_num_threads() == 1:
             for update in updates:
                 update()
-        return step
+            return
+        others = self._spare_thread.map(lambda update: update(), updates[1:])
+        updates[0]()
+        list(others)

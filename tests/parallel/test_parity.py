@@ -29,6 +29,8 @@ def masks():
 
 
 def train_with_given_masks(world, config):
+    if world.size == 1:
+        torch.set_num_threads(2)  # the two tables are then updated at the same time
     mine = (
         mask[len(mask) * world.rank // world.size : len(mask) * (world.rank + 1) // world.size]
         for mask in masks()
