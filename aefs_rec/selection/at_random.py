@@ -14,6 +14,8 @@ from aefs_rec.selection.quota import make_quota
 PROBE_INTERVAL = 16
 EAGER_STEPS = 1000
 DIRECT_WEIGHT = 0.3
+# All fields chase the same error, so beyond this many they share that weight, or they overshoot.
+FULL_DIRECT_FIELDS = 40
 
 
 class AtRandom(Method):
@@ -21,6 +23,7 @@ class AtRandom(Method):
         super().__init__(schema, config, aux=aux or config.fill, fill=config.fill)
         self.noise = GumbelNoise(len(schema))
         self.quota = make_quota(schema, config)
+        self._direct_weight = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         worth = self.gumbel(batch)
@@ -34,7 +37,7 @@ class AtRandom(Method):
         if aux is None or not self.config.fill:
             return self.predict([main]), None
         # A field with only its narrow row learns slowly through the backbone alone.
-        direct = DIRECT_WEIGHT * aux[:, :, 0].sum(1)
+        direct = self._direct_weight * aux[:, :, 0].sum(1)
         return self.predict([main, DenseVectors(aux)]) + direct, None
 
     @property

@@ -96,3 +96,22 @@ def test_static_keeps_the_informative_fields_and_names_the_rest(tmp_path):
     noise = [name for name, used in zip(log.names, log.planted_fields[0], strict=True) if not used]
     assert result["selection"]["unused"] == noise
     assert result["cost"]["aux_lookups_per_sample"] == 0
+
+
+def validation_aucs(world, log, methods, folder):
+    data = prepare(log.write(cache_folder(DataConfig()), DataConfig()))
+    train = {"epochs": 1, "batch_size": 256, "validations_per_epoch": 1}
+    configs = {
+        name: Config().updated(
+            {"model": {"method": name, "hidden": [16], "dim": 8}, "train": train}
+        )
+        for name in methods
+    }
+    return [train_on(world, c, data, folder / name)["valid"]["auc"] for name, c in configs.items()]
+
+
+def test_aefs_keeps_up_with_all_fields_when_there_are_hundreds(tmp_path):
+    log = SyntheticLog(sizes=(10,) * 400, contexts=1, planted=40, rows=16_384)
+    aefs, none = on_ranks(1, validation_aucs, log, ("aefs", "none"), tmp_path)[0]
+    assert none > 0.75
+    assert aefs > none - 0.005
