@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,10 +14,12 @@ from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDi
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
 
 from aefs_rec.config.run import Config
+from aefs_rec.config.training import TrainConfig
 from aefs_rec.embedding.batch import Batcher
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.features.block import Block
@@ -28,6 +31,13 @@ from aefs_rec.parallel.world import World
 from aefs_rec.selection import METHODS
 from aefs_rec.selection.method import summed_log_loss
 from aefs_rec.training.loader import map_tensors
+
+UNFUSED = {
+    "rowwise-adagrad": RowWiseAdagrad,
+    "adagrad": torch.optim.Adagrad,
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+}
 
 
 @dataclass
@@ -105,6 +115,19 @@ def shard(
     )
 
 
+def unfused_optimizer(model: nn.Module, train: TrainConfig) -> CombinedOptimizer:
+    """Adam for the backbone, and the tables' optimizer for those that the planner replicated."""
+    weights = dict(in_backward_optimizer_filter(model.named_parameters()))
+    tables = {name: weights.pop(name) for name in list(weights) if ".embedding_bags." in name}
+    adam = partial(torch.optim.Adam, lr=train.learning_rate, fused=True)
+    optimizers = [KeyedOptimizerWrapper(weights, adam)]
+    if tables:
+        eps = {} if train.table_optimizer == "sgd" else {"eps": train.table_eps}
+        kind = partial(UNFUSED[train.table_optimizer], lr=train.table_learning_rate, **eps)
+        optimizers.append(KeyedOptimizerWrapper(tables, kind))
+    return CombinedOptimizer(optimizers)
+
+
 class Head(nn.Module):
     """Our backbone, on the pooled embeddings in whatever order the plan gives them."""
 
@@ -142,11 +165,8 @@ class Stock:
         model = StockModel(schema, config, world.size)
         self.method = model.head.method
         self.model = shard(model, config, world, lengths, EmbeddingBagCollectionSharder)
-        dense = [
-            weight for _, weight in in_backward_optimizer_filter(self.model.named_parameters())
-        ]
-        adam = torch.optim.Adam(dense, lr=config.train.learning_rate, fused=True)
-        self.pipeline = TrainPipelineSparseDist(self.model, adam, world.device)
+        optimizer = unfused_optimizer(self.model, config.train)
+        self.pipeline = TrainPipelineSparseDist(self.model, optimizer, world.device)
 
     def train(self, blocks: Iterator[Block]) -> Iterator[Tensor]:
         self.model.train()
