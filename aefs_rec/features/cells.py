@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from aefs_rec.errors import UserError
 
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
-NO_NUMBER = r"|na|n/a|#n/a|<na>|-?nan|null|none|\\n"
+_SPREADSHEET_ERROR = r"#(n/a|name\?|(div/0|value|ref|num|null|spill|calc|error)!)"
+NO_NUMBER = rf"|na|n/a|<na>|-?nan|null|none|\\n|{_SPREADSHEET_ERROR}"
 # The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
 _WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"

@@ -87,8 +87,8 @@ def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monke
 
 
 def test_a_draft_says_why_a_column_of_decimals_is_sparse(write, log):
-    text = draft_config(DataConfig(str(write("log.csv", log + "1,001,#REF!,a\n")), label="label"))
-    assert "# 'price' has decimals but is sparse, because it holds '#REF!'." in text
+    text = draft_config(DataConfig(str(write("log.csv", log + "1,001,free,a\n")), label="label"))
+    assert "# 'price' has decimals but is sparse, because it holds 'free'." in text
 
 
 def test_init_takes_the_settings_that_its_messages_name(write, log, capsys):

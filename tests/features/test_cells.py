@@ -5,6 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from aefs_rec.data.survey import survey_table
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import Cells
 from aefs_rec.features.columns import find_columns
@@ -47,6 +48,13 @@ def test_a_value_has_one_token_whatever_its_type(column, expected):
 def test_an_id_rounded_to_a_float_is_refused(column):
     with pytest.raises(UserError, match=r"row 2: column 'x'.*too large to be an exact id"):
         column.tokens()
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"])
+def test_a_spreadsheets_error_is_a_missing_number(error):
+    (column,) = survey_table(pa.table({"price": ["1.5", error]}), False, ".", ())
+    assert column.kind == "dense"
+    np.testing.assert_array_equal(cells(["1.5", error]).numbers(), [1.5, np.nan])
 
 
 def test_numbers_in_text():
