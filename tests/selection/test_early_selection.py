@@ -64,11 +64,11 @@ def test_random_selection_is_even_and_changes_with_the_salt():
     assert (first == second).float().mean() == pytest.approx(0.5, abs=0.03)
 
 
-def train_methods(world, log, models, folder):
+def train_methods(world, log, models, folder, epochs=3, batch_size=500):
     data = prepare(log.write(cache_folder(DataConfig()), DataConfig()))
     results = {}
     for name, model in models.items():
-        train = {"epochs": 3, "batch_size": 500, "validations_per_epoch": 1}
+        train = {"epochs": epochs, "batch_size": batch_size, "validations_per_epoch": 1}
         config = Config().updated({"model": model, "train": train})
         results[name] = train_on(world, config, data, folder / name)
         with closing(TrainedRun(RunFolder(folder / name), world)) as run:
@@ -98,20 +98,10 @@ def test_static_keeps_the_informative_fields_and_names_the_rest(tmp_path):
     assert result["cost"]["aux_lookups_per_sample"] == 0
 
 
-def validation_aucs(world, log, methods, folder):
-    data = prepare(log.write(cache_folder(DataConfig()), DataConfig()))
-    train = {"epochs": 1, "batch_size": 256, "validations_per_epoch": 1}
-    configs = {
-        name: Config().updated(
-            {"model": {"method": name, "hidden": [16], "dim": 8}, "train": train}
-        )
-        for name in methods
-    }
-    return [train_on(world, c, data, folder / name)["valid"]["auc"] for name, c in configs.items()]
-
-
 def test_aefs_keeps_up_with_all_fields_when_there_are_hundreds(tmp_path):
     log = SyntheticLog(sizes=(10,) * 400, contexts=1, planted=40, rows=16_384)
-    aefs, none = on_ranks(1, validation_aucs, log, ("aefs", "none"), tmp_path)[0]
+    models = {method: {"method": method, "hidden": [16], "dim": 8} for method in ("aefs", "none")}
+    results = on_ranks(1, train_methods, log, models, tmp_path, 1, 256)[0]
+    aefs, none = (result["valid"]["auc"] for result in results.values())
     assert none > 0.75
     assert aefs > none - 0.005
