@@ -30,7 +30,7 @@ test-faults: $(READY)
 
 gpu-check: $(READY)
 	@test $(GPUS) -gt 0 || { echo "torch sees no GPU."; exit 1; }
-	AEFS_TEST_DEVICE=cuda $(BIN)/pytest tests/parallel tests/backbones tests/modules \
+	AEFS_TEST_DEVICE=cuda $(BIN)/pytest tests/distributed tests/backbones tests/test_module.py \
 		tests/training/test_gpu_runs.py tests/training/test_stages.py
 	$(BIN)/python -m benchmarks.speed --ranks $(sort 1 $(GPUS)) --out runs/gpu-check
 

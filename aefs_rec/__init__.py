@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from aefs_rec.config.run import Config as Config
     from aefs_rec.config.run import load_config as load_config
+    from aefs_rec.distributed.planner import SelectiveSharder as SelectiveSharder
     from aefs_rec.errors import UserError as UserError
     from aefs_rec.features.multi_value import split_multi_value as split_multi_value
-    from aefs_rec.modules.selective import (
+    from aefs_rec.module import (
         SelectiveEmbeddingBagCollection as SelectiveEmbeddingBagCollection,
     )
-    from aefs_rec.parallel.plan import SelectiveSharder as SelectiveSharder
     from aefs_rec.serving.predictor import Predictor as Predictor
     from aefs_rec.training.job import train as train
 
@@ -21,8 +21,8 @@ _HOMES = {
     "load_config": "config.run",
     "UserError": "errors",
     "split_multi_value": "features.multi_value",
-    "SelectiveEmbeddingBagCollection": "modules.selective",
-    "SelectiveSharder": "parallel.plan",
+    "SelectiveEmbeddingBagCollection": "module",
+    "SelectiveSharder": "distributed.planner",
     "Predictor": "serving.predictor",
     "train": "training.job",
 }

@@ -15,9 +15,9 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from aefs_rec.parallel.failure import exit_now
-from aefs_rec.parallel.meeting import STORE_VARIABLE
-from aefs_rec.parallel.signals import terminate_with_parent
+from aefs_rec.distributed.process import terminate_with_parent
+from aefs_rec.distributed.rendezvous import STORE_VARIABLE
+from aefs_rec.errors import exit_now
 
 STUCK_SECONDS = 5
 

@@ -22,9 +22,9 @@ from aefs_rec.config.run import load_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
-from aefs_rec.parallel.allocator import keep_freed_memory
-from aefs_rec.parallel.world import World, join_world
-from aefs_rec.training.inference import TrainedRun
+from aefs_rec.distributed.process import keep_freed_memory
+from aefs_rec.distributed.world import World, join_world
+from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import train_on
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
@@ -42,10 +42,10 @@ METHODS = {
 ABLATIONS = {
     "aefs": {},
     "no fill": {"fill": False},
-    "no direct term": {"aefs_rec.selection.at_random.DIRECT_WEIGHT": 0.0},
+    "no direct term": {"aefs_rec.selection.controls.DIRECT_WEIGHT": 0.0},
     "no warm-up": {"warmup_steps": 0},
-    "no exploration": {"aefs_rec.selection.adaptive.EXPLORATION": 0.0},
-    "no departures": {"aefs_rec.selection.adaptive.OUTPUT_SCALE": 0.0},
+    "no exploration": {"aefs_rec.selection.aefs.EXPLORATION": 0.0},
+    "no departures": {"aefs_rec.selection.aefs.OUTPUT_SCALE": 0.0},
     "published controller": {"controller": "adafs"},
 }
 

@@ -8,10 +8,10 @@ from typing import Literal, get_args
 
 import tyro
 
-from aefs_rec.config.compare import CompareConfig, ComparedMethod, Variant
+from aefs_rec.compare.comparison import compare
+from aefs_rec.compare.tables import render_text
+from aefs_rec.config.commands import CompareConfig, ComparedMethod, Variant
 from aefs_rec.config.run import Config
-from aefs_rec.reports.comparison import compare
-from aefs_rec.reports.terminal import render_text
 from benchmarks.datasets import NAMES, data_config
 
 BOUNDS = {"model": {"search_epochs": 1}, "train": {"epochs": 2}}

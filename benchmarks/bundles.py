@@ -9,10 +9,10 @@ from typing import get_args
 
 import tyro
 
-from aefs_rec.config.export import Dtype, ExportOptions
+from aefs_rec.config.commands import Dtype, ExportOptions
 from aefs_rec.config.run import Config
 from aefs_rec.export.bundling import export
-from aefs_rec.measure.sizes import size_text
+from aefs_rec.text import size_text
 from aefs_rec.training.job import train
 from benchmarks.datasets import data_config
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from aefs_rec.data.prepared import Prepared
-from aefs_rec.measure.quality import auc
-from aefs_rec.parallel.world import World
-from aefs_rec.selection.method import Clock
-from aefs_rec.training.evaluation import evaluate
-from aefs_rec.training.footprint import peak_resident_bytes
-from aefs_rec.training.loop import training_blocks
+from aefs_rec.distributed.world import World
+from aefs_rec.metrics import auc
+from aefs_rec.selection.base import Clock
+from aefs_rec.training.evaluate import evaluate
 from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.progress import peak_resident_bytes
+from aefs_rec.training.trainer import training_blocks
 from benchmarks.stock import EmptyBags, Stock
 from benchmarks.traffic import metered
 from benchmarks.workloads import Workload

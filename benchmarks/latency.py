@@ -20,19 +20,19 @@ import tyro
 from safetensors.torch import save_file
 from torch import nn
 
+from aefs_rec.config.commands import Dtype
 from aefs_rec.config.data import FieldConfig
-from aefs_rec.config.export import Dtype
 from aefs_rec.config.run import Config
+from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.initial_rows import InitialRows
 from aefs_rec.features.recipe import Recipe
 from aefs_rec.features.stacked import StackedEncoder
 from aefs_rec.features.vocabulary import Counts, Vocabulary
-from aefs_rec.parallel.allocator import keep_freed_memory
 from aefs_rec.serving import bundle
-from aefs_rec.serving.method import build_method
+from aefs_rec.serving.bundle import stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
-from aefs_rec.serving.table import stored_dtype, write_table
+from aefs_rec.serving.scorer import build_method
 from benchmarks.datasets import data_config, real_data
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -104,7 +104,7 @@ def scoring(name: str, dtype: Dtype, folder: Path) -> None:
 
 
 def recommending(source: Path, dtype: Dtype, folder: Path) -> None:
-    from aefs_rec.config.export import ExportOptions
+    from aefs_rec.config.commands import ExportOptions
     from aefs_rec.export.bundling import export
     from aefs_rec.training.job import train
 

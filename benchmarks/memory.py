@@ -15,7 +15,7 @@ from pathlib import Path
 import tyro
 
 from aefs_rec.data.synthetic import SyntheticLog
-from aefs_rec.measure.sizes import size_text
+from aefs_rec.text import size_text
 
 FIELDS = len(SyntheticLog().sizes) + 1
 ROW_BYTES = 4 * (32 + 4)

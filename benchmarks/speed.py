@@ -48,9 +48,8 @@ class Flags:
 
 def measure(flags: Flags) -> None:
     """On the ranks that were started; rank 0 writes one JSON file."""
-    from aefs_rec.parallel.allocator import keep_freed_memory
-    from aefs_rec.parallel.cores import own_cores
-    from aefs_rec.parallel.world import join_world
+    from aefs_rec.distributed.process import keep_freed_memory, own_cores
+    from aefs_rec.distributed.world import join_world
     from benchmarks.contenders import compare
     from benchmarks.workloads import WORKLOADS
 

@@ -20,16 +20,16 @@ from torchrec.streamable import Pipelineable
 
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import TrainConfig
-from aefs_rec.embedding.batch import Batcher
+from aefs_rec.distributed.dense_optimizer import DenseOptimizer
+from aefs_rec.distributed.planner import SelectiveSharder
+from aefs_rec.distributed.store import SMALL_INIT
+from aefs_rec.distributed.world import World
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.parallel.dense import DenseOptimizer
-from aefs_rec.parallel.plan import SelectiveSharder
-from aefs_rec.parallel.tables import SMALL_INIT
-from aefs_rec.parallel.world import World
 from aefs_rec.selection import METHODS
-from aefs_rec.selection.method import summed_log_loss
+from aefs_rec.selection.base import summed_log_loss
 from aefs_rec.training.loader import map_tensors
 
 UNFUSED = {

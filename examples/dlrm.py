@@ -18,10 +18,9 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder  # AEFS
 from aefs_rec.data.synthetic import LABEL, SyntheticLog
-from aefs_rec.measure.quality import auc
-from aefs_rec.parallel.allocator import keep_freed_memory
-from aefs_rec.parallel.cores import own_cores
-from aefs_rec.parallel.world import join_world
+from aefs_rec.distributed.process import keep_freed_memory, own_cores
+from aefs_rec.distributed.world import join_world
+from aefs_rec.metrics import auc
 
 SIZES = (10, 100, 1000, 10_000, 100_000, 30, 300, 3000, 30_000, 50, 500, 5000, 50_000) * 2
 

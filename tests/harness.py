@@ -51,7 +51,7 @@ def on_ranks(size, function, *arguments, timeout=180):
 
 
 def _rank(folder, rank, size, function, arguments):
-    from aefs_rec.parallel.world import join_world
+    from aefs_rec.distributed.world import join_world
 
     with join_world(DEVICE, 120, f"file://{folder}/store?rank={rank}&world_size={size}") as world:
         Path(folder, str(rank)).write_bytes(pickle.dumps(function(world, *arguments)))
@@ -117,7 +117,7 @@ class Job:
 
 
 def _job(rank, folder, size, arguments, sabotage):
-    from aefs_rec.parallel.meeting import STORE_VARIABLE
+    from aefs_rec.distributed.rendezvous import STORE_VARIABLE
 
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(size), STORE_VARIABLE: f"{folder}/store"}
     (folder / str(rank)).mkdir()

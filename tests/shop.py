@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aefs_rec.config.export import ExportOptions
+from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.run import Config
 
 USERS, ITEMS = 60, 40
@@ -81,8 +81,8 @@ def train(world, settings, run):
     from contextlib import closing
 
     from aefs_rec.data.stream import encode_files
-    from aefs_rec.measure.quality import sigmoid
-    from aefs_rec.training.inference import TrainedRun
+    from aefs_rec.metrics import sigmoid
+    from aefs_rec.training.evaluate import TrainedRun
     from aefs_rec.training.job import load_data, train_on
     from aefs_rec.training.run_folder import RunFolder
 

@@ -3,8 +3,8 @@
 import torch
 
 from aefs_rec.config.run import Config
-from aefs_rec.parallel.routing import scattering_stride
-from aefs_rec.selection.method import Clock
+from aefs_rec.distributed.all_to_all import scattering_stride
+from aefs_rec.selection.base import Clock
 from aefs_rec.training.pipeline import Pipeline
 
 

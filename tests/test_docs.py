@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from aefs_rec.cli.main import main
-from aefs_rec.config.compare import load_comparison
+from aefs_rec.config.commands import load_comparison
 from aefs_rec.config.run import Config, load_config
 from tests.command_lines import refusals
 from tests.harness import ROOT, apart

@@ -5,13 +5,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from aefs_rec.backbones.autoint import AutoInt
-from aefs_rec.backbones.dcn import DCN
-from aefs_rec.backbones.dcnv2 import DCNv2
-from aefs_rec.backbones.deepfm import DeepFM
-from aefs_rec.backbones.fm import FM
 from aefs_rec.backbones.layers import Shape
-from aefs_rec.backbones.mlp import MLP
+from aefs_rec.backbones.networks import DCN, FM, MLP, AutoInt, DCNv2, DeepFM
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.errors import UserError
 

@@ -1,4 +1,4 @@
-"""The `aefs` command. Each subcommand is a module, imported only when it runs."""
+"""The `aefs` command. A subcommand's module is imported only when it runs."""
 
 import atexit
 import gc
@@ -9,24 +9,23 @@ import sys
 import time
 from importlib import import_module, metadata
 
-from aefs_rec.errors import UserError
-from aefs_rec.parallel.failure import JobFailure, exit_now
-from aefs_rec.parallel.signals import terminate_with_parent
+from aefs_rec.distributed.process import terminate_with_parent
+from aefs_rec.errors import JobFailure, UserError, exit_now
 
 COMMANDS = {
-    "init": "Draft a config from a data file",
-    "train": "Train a model, or resume its run",
-    "compare": "Train several methods, and say whether selection pays",
-    "evaluate": "Measure a model on labelled rows",
-    "predict": "Score rows",
-    "recommend": "List the best items for a user",
-    "profile": "Estimate memory and traffic before training, or report them after",
-    "export": "Write a run's model as a small bundle for serving",
+    "init": ("training", "Draft a config from a data file"),
+    "train": ("training", "Train a model, or resume its run"),
+    "compare": ("training", "Train several methods, and say whether selection pays"),
+    "evaluate": ("scoring", "Measure a model on labelled rows"),
+    "predict": ("scoring", "Score rows"),
+    "recommend": ("scoring", "List the best items for a user"),
+    "profile": ("profile", "Estimate memory and traffic before training, or report them after"),
+    "export": ("scoring", "Write a run's model as a small bundle for serving"),
 }
 USAGE = "\n".join(
     [
         "usage: aefs COMMAND [--help] ...\n",
-        *(f"  {name:10} {summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:10} {summary}" for name, (_, summary) in COMMANDS.items()),
     ]
 )
 
@@ -51,7 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
-        import_module(f"aefs_rec.cli.{command}").main(rest)
+        module = import_module(f"aefs_rec.cli.{COMMANDS[command][0]}")
+        getattr(module, f"{command}_command")(rest)
         sys.stdout.flush()
     except UserError as error:
         if not is_first_rank():

@@ -9,7 +9,7 @@ import tyro
 
 from aefs_rec.cli.flags import ConfigFlags, parse_with_config
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.models import check_run
+from aefs_rec.cli.scoring import check_run
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.run import Config
 from aefs_rec.errors import UserError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 MOST_RANKS = 4096
 
 
-class Flags(ConfigFlags, kw_only=True):
+class ProfileFlags(ConfigFlags, kw_only=True):
     """Estimate a config's memory and traffic from train's flags, or report a finished run's."""
 
     run: Annotated[Path | None, tyro.conf.Positional, tyro.conf.arg(metavar="RUN")] = None
@@ -39,8 +39,8 @@ class Flags(ConfigFlags, kw_only=True):
     """As for train, so that its command can be profiled as it is. Nothing is written."""
 
 
-def main(arguments: list[str]) -> None:
-    flags = parse_with_config("profile", Flags, arguments)
+def profile_command(arguments: list[str]) -> None:
+    flags = parse_with_config("profile", ProfileFlags, arguments)
     if flags.plot and flags.plot.suffix not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot must end in .png, .svg or .pdf, and {flags.plot} does not.")
     if not is_first_rank():
@@ -53,12 +53,12 @@ def main(arguments: list[str]) -> None:
     if flags.json:
         print(msgspec.json.encode(profile).decode())
     else:
-        from aefs_rec.cli.profile_text import profile_text
+        from aefs_rec.profiling.figures import profile_text
 
         print(profile_text(profile))
 
 
-def _measure(flags: Flags, run: Path) -> "Profile":
+def _measure(flags: ProfileFlags, run: Path) -> "Profile":
     check_run(run, "a run folder (a config goes after --config)")
     if flags.settings != Config() or flags.cluster or flags.gpu_memory or flags.host_memory:
         raise UserError(
@@ -70,7 +70,7 @@ def _measure(flags: Flags, run: Path) -> "Profile":
     return profile_run(run)
 
 
-def _estimate(flags: Flags) -> "Profile":
+def _estimate(flags: ProfileFlags) -> "Profile":
     shape = re.fullmatch(r"(?:([1-9]\d{0,3})x)?([1-9]\d{0,3})", flags.cluster or "1")
     if not shape or int(shape[1] or 1) * int(shape[2]) > MOST_RANKS:
         raise UserError(f"--cluster is hosts x ranks, as in 2x4, and at most {MOST_RANKS} in all.")

@@ -1,11 +1,39 @@
 """The `[model]` section: what selects the fields, and what predicts from them."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
-from aefs_rec.config.methods import MethodName
 from aefs_rec.config.section import Count, Positive, Section, Share, Weight
+
+# Each method's class in `aefs_rec.selection`. Naming them imports no torch.
+SINGLE_STAGE = {
+    "aefs": "aefs:with_controller",
+    "none": "base:Method",
+    "static": "controls:Static",
+    "random": "controls:AtRandom",
+    "adafs": "gating:HardAdaFS",
+    "adafs-soft": "gating:SoftAdaFS",
+    "mvfs": "gating:MvFS",
+}
+SEARCH_STAGES = {
+    "autofield": "field_search:AutoFieldSearch",
+    "autofss": "field_search:AutoFSSSearch",
+    "optfs": "optfs:OptFSSearch",
+    "lpfs": "field_search:LPFSSearch",
+    "shark": "field_search:SharkSearch",
+    "sfs": "field_search:SFSSearch",
+}
+"""The first stage of each method that searches and then retrains."""
+
+if TYPE_CHECKING:
+    MethodName = str
+    ComparedMethod = str
+else:
+    MethodName = Literal[*SINGLE_STAGE, *SEARCH_STAGES]
+    # `narrow` is `none` at the width that looks up as many values for a sample as AEFS does.
+    ComparedMethod = Literal[MethodName, "narrow"]
+
 
 ControllerName = Literal["gain", "adafs", "mvfs"]
 BACKBONE_NAMES = ("mlp", "deepfm", "dcn", "dcnv2", "fm", "autoint")

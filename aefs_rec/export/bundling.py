@@ -1,10 +1,10 @@
-"""Writing a bundle, whole or not at all, and measuring what it lost."""
+"""How a bundle's scores and selections differ from the trained model's."""
 
 import logging
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,20 +13,53 @@ from msgspec import Struct
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from aefs_rec.config.export import Dtype, ExportOptions
+from aefs_rec.config.commands import Dtype, ExportOptions
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.stream import encode_files
 from aefs_rec.errors import UserError
-from aefs_rec.export.change import Change, measure_change
-from aefs_rec.export.collecting import collect, id_columns
+from aefs_rec.export.catalogue import collect, id_columns
 from aefs_rec.export.onnx_graph import require_onnx, write_onnx
+from aefs_rec.features.block import Block
+from aefs_rec.metrics import auc, sigmoid
 from aefs_rec.serving import bundle
-from aefs_rec.serving.method import drop_training_parts, selectable_fields
+from aefs_rec.serving.bundle import stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
-from aefs_rec.serving.scorer import SCORING_ROWS
-from aefs_rec.serving.table import stored_dtype, write_table
-from aefs_rec.training.durable import sync
+from aefs_rec.serving.scorer import SCORING_ROWS, Scorer, drop_training_parts, selectable_fields
+from aefs_rec.storage import sync
 from aefs_rec.training.saved_model import SavedModel, sample
+
+
+class Change(Struct, frozen=True):
+    rows: int
+    trained_auc: float | None
+    exported_auc: float | None
+    largest_score_change: float
+    flipped: float
+    """The share of the selections that the bundle drops or, if they are more, that it adds."""
+
+
+def measure_change(trained: Scorer, exported: Scorer, blocks: Sequence[Block]) -> Change:
+    logits: list[list] = [[], []]
+    selections = dropped = added = 0
+    for pair in zip(trained.score(blocks, True), exported.score(blocks, True), strict=True):
+        before, after = (np.isfinite(scores.weights) for scores in pair)  # type: ignore[arg-type]
+        selections += int(before.sum())
+        dropped += int((before & ~after).sum())
+        added += int((after & ~before).sum())
+        for side, scores in zip(logits, pair, strict=True):
+            side.append(scores.logits)
+    old, new = map(np.concatenate, logits)
+    labels = np.concatenate([block.labels for block in blocks])
+    weights = [block.weights for block in blocks if block.weights is not None]
+    joined = np.concatenate(weights, dtype=np.float64) if weights else None
+    return Change(
+        len(labels),
+        auc(old, labels, joined),
+        auc(new, labels, joined),
+        float(np.abs(sigmoid(old) - sigmoid(new)).max()),
+        max(dropped, added) / max(selections, 1),
+    )
+
 
 logger = logging.getLogger(__name__)
 

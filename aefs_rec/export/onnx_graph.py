@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.assembly import assemble
-from aefs_rec.selection.quota import TopK
+from aefs_rec.selection.top_k import TopK
 from aefs_rec.serving.bundle import ONNX
-from aefs_rec.serving.graph_inputs import graph_inputs
-from aefs_rec.serving.scorer import Scorer
+from aefs_rec.serving.scorer import Scorer, graph_inputs
 
 ONE_FILE_BYTES = 2**30
 """Larger tables go into a second file, since an ONNX file ends at 2 GiB."""

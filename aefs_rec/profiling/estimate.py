@@ -1,17 +1,25 @@
-"""What a config will need on a cluster, worked out with no GPU and no table."""
+"""What a config will need on a cluster, from a dry run with no GPU and no table."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import psutil
 import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor
 
+from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.planner import TABLE, Hardware, plan_for
+from aefs_rec.embedding.lookup import Batcher, Lookup
 from aefs_rec.errors import UserError
-from aefs_rec.measure.sizes import size_text
-from aefs_rec.parallel.plan import TABLE, Hardware, plan_for
+from aefs_rec.features.block import Block
+from aefs_rec.features.schema import Schema
 from aefs_rec.profiling.figures import (
     Profile,
     RankFigures,
@@ -21,13 +29,88 @@ from aefs_rec.profiling.figures import (
     row_bytes,
     table_figures,
 )
-from aefs_rec.profiling.rehearsal import Rehearsal, rehearse
-from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.selection.base import Method
+from aefs_rec.serving.scorer import SCORING_ROWS, build_method
+from aefs_rec.text import size_text
+from aefs_rec.training.checkpoint_files import PIECE_BYTES
+from aefs_rec.training.job import resolve
 from aefs_rec.training.loader import BATCHES_AHEAD
-from aefs_rec.training.recipe import resolve
-from aefs_rec.training.shard_files import PIECE_BYTES
 
-REHEARSED_BATCHES = 3
+
+@dataclass(frozen=True)
+class DryRun:
+    """Means over the batches. Nobody knows yet what the model will select, so that is random."""
+
+    method: Method
+    samples: float
+    field_rows: NDArray[np.float64]
+    """The rows read for each field."""
+    main_rows: float
+    all_parts: float
+    main_parts: float
+    """Vectors that owners answer with, before and after selection."""
+    selects: bool
+    ids: float
+    activations: float
+    """Bytes that the forward pass keeps for the backward pass."""
+
+
+def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks: int) -> DryRun:
+    """Of a method that searches and then retrains, the search, which needs more."""
+    config = replace(config, warmup_steps=1, pretrain_epochs=0, stage="search", optfs_penalty=0.0)
+    method = build_method(schema, config, 0).train()
+    batcher = Batcher(schema, None if method.gates_rows else ranks)
+    generator = torch.Generator().manual_seed(0)
+    weights = {weight.untyped_storage().data_ptr() for weight in method.parameters()}
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    def rows(name: str, count: int) -> Tensor:
+        return torch.randn(count, method.table_widths[name], generator=generator).requires_grad_()
+
+    field_rows, figures = [], []
+    for block in blocks:
+        saved.clear()
+        batch, ids = batcher(block)
+        lookup, aux = batch.lookup, None
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            if "aux" in method.table_widths:
+                aux = lookup.embed(rows("aux", sum(lookup.field_bags))).dense()
+            choice = method.choose(batch, aux)
+            if choice.mask is not None:
+                lookup = lookup.keep(choice.mask)[0]
+            main = rows("main", sum(lookup.field_bags))
+            method(batch, choice, lookup.embed(method.gate_rows(main, ids)), aux)
+        field_rows.append(batch.lookup.field_rows)
+        parts = (_expected_parts(one, ranks) for one in (batch.lookup, lookup))
+        sizes = (len(block), sum(lookup.field_rows), *parts)
+        figures.append((*sizes, batch.lookup.id_count, sum(saved.values())))
+    samples, main_rows, all_parts, main_parts, id_count, activations = np.mean(figures, 0).tolist()
+    return DryRun(
+        method=method,
+        samples=samples,
+        field_rows=np.mean(field_rows, 0),
+        main_rows=main_rows,
+        all_parts=all_parts,
+        main_parts=main_parts,
+        selects=choice.mask is not None,
+        ids=id_count,
+        activations=activations,
+    )
+
+
+def _expected_parts(lookup: Lookup, ranks: int) -> float:
+    """Each id falls on any rank alike."""
+    if lookup.bag_sizes is None:
+        return sum(lookup.field_bags)
+    return ranks * float((1 - (1 - 1 / ranks) ** lookup.bag_sizes.numpy()).sum())
+
+
+DRY_RUN_BATCHES = 3
 DENSE_COPIES = 7
 """Weights, average, two moments, gradients, their reduced copy, and a copy during validation."""
 ROW_COPIES = 6
@@ -59,7 +142,7 @@ def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
     assert train.batch_size is not None
     runtime = psutil.Process().memory_info().rss  # This process has loaded what a rank loads.
     blocks = data.batches("train", train.batch_size, world_size=size)
-    step = rehearse(schema, config.model, list(islice(blocks, REHEARSED_BATCHES)), size)
+    step = dry_run(schema, config.model, list(islice(blocks, DRY_RUN_BATCHES)), size)
     widths = step.method.table_widths
 
     tables = table_figures(schema, widths, train.table_optimizer)
@@ -126,7 +209,7 @@ def _plan(
     return [shard.shard_sizes[0] for shard in placed.sharding_spec.shards], None
 
 
-def _buffers(step: Rehearsal, row_buffers: float, valid_rows: int) -> int:
+def _buffers(step: DryRun, row_buffers: float, valid_rows: int) -> int:
     """The larger of a training step's and a validation's, which has more rows and no gradients."""
     batches = (BATCHES_AHEAD + 1) * BYTES_PER_ID * step.ids
     training = batches + row_buffers + 2 * step.activations
@@ -142,7 +225,7 @@ def _verdict(largest: RankFigures, limit: int, host_memory: int) -> tuple[bool, 
     return all(need <= room for need, room, _ in needs), f"A rank needs {' and '.join(parts)}."
 
 
-def _traffic(step: Rehearsal, config: Config, cluster: Cluster) -> Traffic:
+def _traffic(step: DryRun, config: Config, cluster: Cluster) -> Traffic:
     """An id goes out once. A part takes a byte of any mask, a vector in, and its gradient out."""
     others, widths = cluster.ranks - 1, step.method.table_widths
     both_ways = 2 * getattr(torch, config.train.wire_precision).itemsize

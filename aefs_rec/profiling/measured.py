@@ -18,7 +18,7 @@ from aefs_rec.profiling.figures import (
     table_figures,
 )
 from aefs_rec.serving.scorer import SCORING_ROWS
-from aefs_rec.training.footprint import Footprint
+from aefs_rec.training.progress import Footprint
 from aefs_rec.training.saved_model import SavedModel, sample
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from aefs_rec.errors import UserError
-from aefs_rec.measure.sizes import size_text
 from aefs_rec.profiling.figures import Profile
+from aefs_rec.text import size_text
 
 FIELDS_SHOWN = 15
 COLOURS = {

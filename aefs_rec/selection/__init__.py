@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pkgutil import resolve_name
 
-from aefs_rec.config.methods import SEARCH_STAGES, SINGLE_STAGE
-from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.model import SEARCH_STAGES, SINGLE_STAGE, ModelConfig
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.method import Method
+from aefs_rec.selection.base import Method
 from aefs_rec.selection.optfs import OptFSRetraining
 
 Builder = Callable[[Schema, ModelConfig], Method]

@@ -6,12 +6,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from aefs_rec.config.model import ModelConfig
-from aefs_rec.embedding.batch import Batch
+from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.method import Choice, Method
-from aefs_rec.selection.pretrained import refuse_budget
+from aefs_rec.selection.base import Choice, Method
+from aefs_rec.selection.gating import refuse_budget
 
 SEARCH_EPOCHS = 20
 FIRST_LOGIT = 0.5

@@ -1,12 +1,18 @@
 """A bundle's files, and the checks that they are whole, belong together and can be read here."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
+import numpy as np
+import torch
 from msgspec import Struct
+from numpy.typing import NDArray
+from safetensors import safe_open
+from torch import Tensor
 
+from aefs_rec.config.commands import Dtype
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.initial_rows import InitialRows
@@ -133,3 +139,97 @@ class Bundle:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+_HEADER_BYTES = 256
+_SCALE_BYTES = 4
+_TYPE_NAMES = {"float32": "F32", "float16": "F16", "int8": "I8"}
+
+
+def stored_dtype(dtype: Dtype, width: int) -> Dtype:
+    """An int8 row no wider than its scale would be no smaller than a float16 one."""
+    return "float16" if dtype == "int8" and width <= _SCALE_BYTES else dtype
+
+
+def write_table(
+    path: Path,
+    layout: TableLayout,
+    dtype: Dtype,
+    pieces: Iterable[tuple[NDArray[np.int64], NDArray[np.float32]]],
+) -> int:
+    """`pieces` are ascending places and their rows. Returns the number of rows.
+
+    The library's writer wants whole tensors in memory, so the header is written here, last.
+    """
+    width, count = layout.initial.width, 0
+    kept = np.zeros(-(-layout.places // 64) * 8, np.uint8)
+    with path.open("wb") as file:
+        start = file.seek(_HEADER_BYTES + len(kept))
+        for places, rows in pieces:
+            np.bitwise_or.at(kept, places >> 3, (1 << (places & 7)).astype(np.uint8))
+            file.write((_quantise(rows) if dtype == "int8" else rows.astype(dtype)).data)
+            count += len(rows)
+        header = {
+            "kept": {"dtype": "U8", "shape": [len(kept)], "data_offsets": [0, len(kept)]},
+            "rows": {
+                "dtype": _TYPE_NAMES[dtype],
+                "shape": [count, width + _SCALE_BYTES * (dtype == "int8")],
+                "data_offsets": [len(kept), len(kept) + file.tell() - start],
+            },
+        }
+        file.seek(0)
+        file.write((_HEADER_BYTES - 8).to_bytes(8, "little"))
+        file.write(msgspec.json.encode(header).ljust(_HEADER_BYTES - 8))
+        file.write(kept.data)
+    return count
+
+
+def _quantise(rows: NDArray[np.float32]) -> NDArray[np.int8]:
+    scales = np.maximum(np.abs(rows).max(1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+    return np.hstack([np.rint(rows / scales).astype(np.int8), scales.view(np.int8)])
+
+
+class Table:
+    """A table's safetensors file, written piece by piece and read through a memory map.
+
+    `kept` has a bit for each place, and `rows` a row for each bit that is set. An int8 row is its
+    values followed by its scale, a float32.
+
+    Called with ids, it gives their rows as float32. Only those are read from the disk.
+    """
+
+    def __init__(self, path: Path, layout: TableLayout) -> None:
+        self._layout = layout
+        with safe_open(path, "pt") as file:  # Its torch tensors are views of the map.
+            self._kept = file.get_tensor("kept").numpy().view(np.uint64)
+            self._rows = file.get_tensor("rows").numpy()
+        counts = np.bitwise_count(self._kept).astype(np.int64)
+        self._last_before = counts.cumsum() - counts - 1
+        width = self._rows.shape[1] - _SCALE_BYTES * (self._rows.dtype == np.int8)
+        expected = -(-layout.places // 64), counts.sum(), layout.initial.width
+        if (len(counts), len(self._rows), width) != expected:
+            raise ValueError("its shape is not the model's")
+
+    def __call__(self, ids: NDArray[np.int64]) -> Tensor:
+        layout = self._layout
+        if not len(self._rows):
+            return torch.from_numpy(layout.initial(ids))
+        places = ids * layout.stride % layout.places
+        words = places >> 6
+        # The place's own bit moves to the top, and the bits of later places fall off.
+        up_to = self._kept.take(words) << (~places & 63).view(np.uint64)
+        at = self._last_before.take(words) + np.bitwise_count(up_to)
+        rows = _as_float32(self._rows.take(at, axis=0))
+        (left_out,) = (up_to.view(np.int64) >= 0).nonzero()
+        if len(left_out):
+            rows[left_out] = layout.initial(ids.take(left_out))
+        return torch.from_numpy(rows)
+
+
+def _as_float32(stored: NDArray) -> NDArray[np.float32]:
+    if stored.dtype == np.int8:
+        rows = stored[:, :-_SCALE_BYTES].astype(np.float32)
+        rows *= stored[:, -_SCALE_BYTES:].view(np.float32)
+        return rows
+    # torch widens float16 many times as fast as NumPy does.
+    return stored if stored.dtype == np.float32 else torch.from_numpy(stored).float().numpy()

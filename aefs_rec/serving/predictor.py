@@ -1,6 +1,7 @@
-"""The Python face of a bundle."""
+"""Scoring raw rows: the Python face of a bundle, and scores as tables."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,18 +14,32 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from aefs_rec.config.data import Format
+from aefs_rec.data.stream import encode_and_keep
 from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.stacked import Rows, StackedEncoder
-from aefs_rec.measure.quality import sigmoid
-from aefs_rec.serving.bundle import CATALOGUE, CATALOGUE_IDS, DENSE, ENCODER, Bundle, table_file
-from aefs_rec.serving.catalogue import Catalogue
-from aefs_rec.serving.graph_inputs import graph_inputs
-from aefs_rec.serving.method import build_method, drop_training_parts
-from aefs_rec.serving.output import score_table
-from aefs_rec.serving.recommender import Recommender
-from aefs_rec.serving.scorer import RowSource, Scorer, Scores, Selected
-from aefs_rec.serving.table import Table
+from aefs_rec.metrics import sigmoid
+from aefs_rec.serving.bundle import (
+    CATALOGUE,
+    CATALOGUE_IDS,
+    DENSE,
+    ENCODER,
+    Bundle,
+    Table,
+    table_file,
+)
+from aefs_rec.serving.recommend import Catalogue, Recommender
+from aefs_rec.serving.scorer import (
+    RowSource,
+    Scorer,
+    Scores,
+    Selected,
+    build_method,
+    drop_training_parts,
+    graph_inputs,
+)
 
 T = TypeVar("T")
 
@@ -140,3 +155,48 @@ class Predictor:
 
 def _no_main_table(ids: NDArray[np.int64]) -> Tensor:
     raise UserError("This predictor has no main table: call select, and then score.")
+
+
+Score = Callable[[Iterable[Block]], Iterator[Scores]]
+
+
+def score_table(scores: Scores, names: list[str]) -> pa.Table:
+    """`score` and, if the scores have weights, the lists `fields` and `weights`."""
+    columns = {"score": pa.array(sigmoid(scores.logits))}
+    if scores.weights is not None:
+        selected = np.isfinite(scores.weights)
+        offsets = np.append(0, selected.sum(1).cumsum())
+        fields = pa.array(names).take(selected.nonzero()[1])
+        columns["fields"] = pa.ListArray.from_arrays(offsets, fields)
+        columns["weights"] = pa.ListArray.from_arrays(offsets, scores.weights[selected])
+    return pa.table(columns)
+
+
+def score_files(
+    score: Score,
+    encoder: Encoder,
+    path: str,
+    format: Format | None = None,
+    keep: Sequence[str] = (),
+) -> Iterator[pa.Table]:
+    """One row for each row at `path`, in order, starting with the columns in `keep`."""
+    waiting: deque[pa.Table] = deque()
+
+    def blocks() -> Iterator[Block]:
+        for block, kept in encode_and_keep(path, encoder, keep, format):
+            if keep:
+                waiting.append(kept)
+            yield block
+
+    for scores in score(blocks()):
+        table = score_table(scores, encoder.schema.names)
+        if taken := set(keep) & set(table.column_names):
+            raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
+        if keep and len(table):  # Scores never span two blocks.
+            kept = waiting.popleft()
+            if len(kept) > len(table):
+                waiting.appendleft(kept[len(table) :])
+            columns = [*kept[: len(table)].columns, *table.columns]
+            table = pa.table(columns, names=kept.column_names + table.column_names)
+        if len(table):
+            yield table

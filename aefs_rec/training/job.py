@@ -1,6 +1,7 @@
 """From a config to a finished run folder, on whatever ranks were started."""
 
 import logging
+import math
 import os
 import time
 from contextlib import closing
@@ -8,23 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
+from aefs_rec.config.training import TrainConfig
 from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import SyntheticLog
+from aefs_rec.distributed.process import keep_freed_memory, own_cores
+from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.measure.quality import auc
-from aefs_rec.parallel.allocator import keep_freed_memory
-from aefs_rec.parallel.cores import own_cores
-from aefs_rec.parallel.world import World, join_world
-from aefs_rec.training.loop import Trainer
+from aefs_rec.metrics import auc
 from aefs_rec.training.pipeline import Pipeline
-from aefs_rec.training.recipe import resolve
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.stages import after_any_search
+from aefs_rec.training.trainer import Trainer
 from aefs_rec.training.warm_start import check_warm_start
 
 logger = logging.getLogger(__name__)
@@ -112,3 +113,26 @@ def _new_folder() -> str:
     """TorchX's job name is the same after a restart, which then resumes the run."""
     job = os.environ.get("TORCHX_JOB_ID", "").rpartition("/")[2]
     return f"runs/{job or time.strftime('%Y%m%d-%H%M%S-') + str(os.getpid())}"
+
+
+STEPS_PER_EPOCH = 300
+BATCH_SIZES = (64, 4096)
+
+
+def resolve(config: Config, train_rows: int, device: torch.device) -> Config:
+    """The config as it will run, which repeats the run on any number of ranks."""
+    changes: dict[str, object] = {}
+    if config.train.batch_size is None:
+        size = 2 ** round(math.log2(train_rows / STEPS_PER_EPOCH))
+        changes["batch_size"] = min(max(size, BATCH_SIZES[0]), BATCH_SIZES[1])
+    if config.train.table_optimizer == "adam" and device.type == "cpu":
+        default = TrainConfig()
+        for key in ("table_optimizer", "table_learning_rate", "table_eps"):
+            changes[key] = getattr(default, key)
+        logger.info(
+            "FBGEMM has no Adam on CPU, so the tables use %s at rate %g with eps %g instead.",
+            default.table_optimizer,
+            default.table_learning_rate,
+            default.table_eps,
+        )
+    return config.updated({"train": changes})

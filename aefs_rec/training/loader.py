@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aefs_rec.embedding.batch import Batch, Batcher
+from aefs_rec.distributed.all_to_all import Request, Router
+from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.features.block import Block
-from aefs_rec.parallel.routing import Request, Router
 
 BATCHES_AHEAD = 2
 

@@ -5,23 +5,24 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aefs_rec.config.run import Config
-from aefs_rec.embedding.batch import Batch, Batcher
+from aefs_rec.distributed.dense_optimizer import DenseOptimizer, take_gradient
+from aefs_rec.distributed.store import Fetch, Tables
+from aefs_rec.distributed.world import World
+from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.measure.phases import Phases
-from aefs_rec.parallel.dense import DenseOptimizer, take_gradient
-from aefs_rec.parallel.tables import Fetch, Tables
-from aefs_rec.parallel.world import World
 from aefs_rec.selection import METHODS
-from aefs_rec.selection.method import Choice, summed_log_loss
+from aefs_rec.selection.base import Choice, summed_log_loss
 from aefs_rec.training.loader import Loaded, Loader
+from aefs_rec.training.phases import Phases
 from aefs_rec.training.selecting import Selected, select
 
 
@@ -63,6 +64,10 @@ class Pipeline:
         ahead = config.train.pipeline != "off"
         self._load = Loader(batcher, self.tables.router, world.device, ahead)
         self._spare_thread = ThreadPoolExecutor(1, "aefs-update")
+
+    def model_state(self) -> dict[str, Any]:
+        """What scoring needs, in place."""
+        return {"tables": self.tables.state(), "dense": self.method.state_dict()}
 
     def close(self) -> None:
         self._load.close()

@@ -1,9 +1,29 @@
-"""How far a run has come: all that a checkpoint holds besides tensors."""
+"""How far a run has come, and how that is shown: a bar, curves, traces and memory."""
 
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import msgspec
+import torch
 from msgspec import Struct
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.profiler import profile
+from tqdm import tqdm
 
-from aefs_rec.measure.quality import Quality
-from aefs_rec.training.pipeline import Step
+from aefs_rec.distributed.world import World
+from aefs_rec.metrics import Quality
+from aefs_rec.storage import writing
+from aefs_rec.training.checkpoint_files import flatten, local_rows
+from aefs_rec.training.pipeline import Pipeline, Step
+from aefs_rec.training.run_folder import RunFolder
 
 
 class Validation(Struct, frozen=True):
@@ -59,3 +79,128 @@ class Progress(Struct):
         best = self.best
         since = sum(one.step > best.step for one in self.validations) if best else 0
         return 0 < patience <= since
+
+
+logger = logging.getLogger(__name__)
+
+
+class Curves:
+    """TensorBoard curves, written at once: `SummaryWriter` loses its queue when a job is killed."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        """TensorBoard hides what an earlier attempt wrote from `first_step` on."""
+        self._path: Path | None = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log={"status": "START"})
+
+    def add(self, name: str, value: float, step: int) -> None:
+        self._write(step=step, summary={"value": [{"tag": name, "simple_value": value}]})
+
+    def _write(self, **fields: Any) -> None:
+        if self._path is None:
+            return
+        event = event_pb2.Event(wall_time=time.time(), **fields)
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(event.SerializeToString())
+        except OSError as error:
+            logger.warning("Training goes on without TensorBoard curves: %s", error)
+            self._path = None
+
+
+CURVE_INTERVAL = 20
+
+
+class Monitor:
+    def __init__(self, folder: RunFolder, world: World, progress: Progress, steps: int) -> None:
+        self._progress, self._steps = progress, steps
+        first = world.rank == 0
+        # A log, as under TorchX, cannot redraw a line; there each validation line carries a bar.
+        hidden = not (first and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
+        self._bar = tqdm(
+            total=steps, initial=progress.step, unit="step", leave=False, disable=hidden
+        )
+        self._curves = Curves(folder.curves, progress.step + 1) if first else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def stepped(self, step: Step) -> None:
+        self._bar.update()
+        if self._curves and self._progress.step % CURVE_INTERVAL == 0:
+            self._curves.add("train/logloss", step.loss / step.samples, self._progress.step)
+            self._curves.add("train/main_rows", step.main_rows, self._progress.step)
+
+    def validated(self) -> None:
+        if not self._curves:
+            return
+        progress, last = self._progress, self._progress.validations[-1]
+        for name, value in msgspec.structs.asdict(last.valid).items():
+            if value is not None and name != "rows":
+                self._curves.add(f"valid/{name}", value, last.step)
+        self._bar.clear()
+        logger.info(
+            "%s  train loss %.4f  valid loss %.4f  AUC %s%s",
+            tqdm.format_meter(last.step, self._steps, 0, bar_format="|{bar:12}| step {n}/{total}"),
+            last.train_logloss,
+            last.valid.logloss,
+            "undefined" if last.valid.auc is None else f"{last.valid.auc:.4f}",
+            "  best" if last is progress.best else "",
+        )
+
+
+T = TypeVar("T")
+
+
+def traced(steps: Iterator[T], count: int, run: Path, world: World) -> Iterator[T]:
+    """Records `count` steps after the first, which is slow. A shorter run records what it has."""
+    if count:
+        yield from islice(steps, 1)
+        path, profiler = run / f"trace-rank-{world.rank}.json", profile()
+        try:
+            with profiler:
+                yield from islice(steps, count)
+        finally:
+            with writing(path):
+                profiler.export_chrome_trace(str(path))
+        logger.info("Wrote the trace %s.", path)
+    yield from steps
+
+
+class Footprint(Struct, frozen=True):
+    """One rank's bytes."""
+
+    weights: int
+    optimizer: int
+    """Both of the tables alone."""
+    peak: int
+    """Resident host memory of the whole process."""
+    device_peak: int | None = None
+    """What torch allocated on the GPU."""
+
+
+def peak_resident_bytes() -> int:
+    """Not `getrusage`, whose figure a process inherits from its parent."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
+def measure_footprints(pipeline: Pipeline) -> list[Footprint]:
+    """Of all ranks. Collective."""
+    tables, device = pipeline.tables, pipeline.world.device
+    own = Footprint(
+        _local_bytes(tables.state()),
+        _local_bytes(tables.optimizer_state()),
+        peak_resident_bytes(),
+        torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+    )
+    return pipeline.world.gather(own)
+
+
+def _local_bytes(state: dict[str, Any]) -> int:
+    tensors = flatten(state).values()
+    return sum(local_rows(one)[1].nbytes for one in tensors if isinstance(one, ShardedTensor))

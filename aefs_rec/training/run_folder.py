@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from aefs_rec.config.run import Config, load_config
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.parallel.world import World
-from aefs_rec.training.durable import PARTIAL, sync, write_whole, writing
+from aefs_rec.storage import PARTIAL, sync, write_whole, writing
 
 FORMAT_VERSION = 1
 MAY_CHANGE = {

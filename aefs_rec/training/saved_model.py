@@ -10,19 +10,18 @@ from numpy.typing import NDArray
 
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.subset import FieldSubset
-from aefs_rec.embedding.batch import Batcher
+from aefs_rec.distributed.all_to_all import scattering_stride
+from aefs_rec.distributed.planner import TABLE
+from aefs_rec.distributed.store import FEWEST_ROWS, INIT_BLOCK, initial_rows
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.parallel.plan import TABLE
-from aefs_rec.parallel.routing import scattering_stride
-from aefs_rec.parallel.tables import FEWEST_ROWS, INIT_BLOCK, initial_rows
 from aefs_rec.serving.bundle import TableLayout
-from aefs_rec.serving.method import build_method
-from aefs_rec.serving.scorer import RowSource, Scorer
-from aefs_rec.training import shard_files
+from aefs_rec.serving.scorer import RowSource, Scorer, build_method
+from aefs_rec.training import checkpoint_files
+from aefs_rec.training.checkpoint import best_model_path, loading
 from aefs_rec.training.job import earlier_encoder, load_data
 from aefs_rec.training.run_folder import RunFolder
-from aefs_rec.training.snapshots import best_model_path, loading
 
 Ids = NDArray[np.int64]
 SAMPLE_IDS = 2_000_000
@@ -36,7 +35,7 @@ class SavedModel:
         self.schema, self._path = self.encoder.schema, best_model_path(self.folder)
         self.method = build_method(self.schema, self.config.model, self.config.train.seed)
         with loading(self._path):
-            shard_files.read(self._path, self.method.state_dict(), "dense.")
+            checkpoint_files.read(self._path, self.method.state_dict(), "dense.")
         places = max(self.schema.total_rows, FEWEST_ROWS)
         initial = initial_rows(places, self.method.table_widths, self.config.train)
         stride = scattering_stride(places)
@@ -88,10 +87,10 @@ class SavedModel:
     def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
         key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
         with loading(self._path):
-            _, pieces = shard_files.stored_pieces(self._path, key)
+            _, pieces = checkpoint_files.stored_pieces(self._path, key)
         for piece in sorted(pieces, key=lambda piece: piece.offsets[0]):
             with loading(self._path):
-                rows = shard_files.read_piece(self._path, key, piece).numpy()
+                rows = checkpoint_files.read_piece(self._path, key, piece).numpy()
             for start in range(0, len(rows), INIT_BLOCK):
                 yield piece.offsets[0] + start, rows[start : start + INIT_BLOCK, :width]
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from aefs_rec.distributed.all_to_all import Request
+from aefs_rec.distributed.store import Fetch, ShardedRows
 from aefs_rec.embedding.lookup import Lookup
-from aefs_rec.measure.phases import Phases
-from aefs_rec.parallel.routing import Request
-from aefs_rec.parallel.tables import Fetch, ShardedRows
-from aefs_rec.selection.method import Choice, Method
+from aefs_rec.selection.base import Choice, Method
 from aefs_rec.training.loader import Loaded
+from aefs_rec.training.phases import Phases
 
 
 @dataclass(frozen=True)

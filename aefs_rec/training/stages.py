@@ -8,19 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
+from torch import Tensor
 
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.subset import FieldSubset
+from aefs_rec.distributed.all_to_all import scattering_stride
+from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
-from aefs_rec.measure.selection import measure_selection, paper_savings
-from aefs_rec.parallel.world import World
+from aefs_rec.features.schema import Schema
+from aefs_rec.metrics import measure_selection, paper_savings
 from aefs_rec.selection import SEARCHES
-from aefs_rec.selection.optfs import OptFSSearch
-from aefs_rec.selection.search import FieldSearch
-from aefs_rec.training import rewinding
-from aefs_rec.training.durable import write_whole
-from aefs_rec.training.inference import TrainedRun
+from aefs_rec.selection.field_search import FieldSearch
+from aefs_rec.selection.optfs import OPEN_GATE, SEARCH_EPOCHS, OptFSRetraining, OptFSSearch
+from aefs_rec.storage import write_whole
+from aefs_rec.training import checkpoint_files
+from aefs_rec.training.checkpoint import Checkpoints
+from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 
@@ -56,7 +61,7 @@ class FinalStage:
 
     def start(self, pipeline: Pipeline) -> None:
         if self.outcome is not None and self.outcome.kept_values is not None:
-            rewinding.rewind(pipeline, self.search)
+            rewind(pipeline, self.search)
 
     def add_figures(self, metrics: dict[str, Any], pipeline: Pipeline) -> None:
         """The final model's own figures know nothing of the dropped fields."""
@@ -104,13 +109,13 @@ def _search(
     config = config.updated({"model": {"stage": "search"}, "train": {"epochs": epochs}})
     by_value = SEARCHES[config.model.method] is OptFSSearch
     if by_value:
-        config = rewinding.search_config(config, data)
+        config = search_config(config, data)
     metrics = train_on(world, config, data, folder.path)
     seconds = metrics["samples"] / metrics["samples_per_second"]
     if by_value:
-        if early := rewinding.early_config(config):
-            train_on(world, early, data, folder.path / rewinding.EARLY)
-        kept = rewinding.kept_values(folder, data.schema, world)
+        if early := early_config(config):
+            train_on(world, early, data, folder.path / EARLY)
+        kept = kept_values(folder, data.schema, world)
         return Outcome(seconds, names, kept_values=kept.float().mean().item())
     with closing(TrainedRun(folder, world)) as run:
         method, size = run.pipeline.method.eval(), config.train.batch_size
@@ -121,3 +126,63 @@ def _search(
         )
     best = [names[field] for field in method.best_fields(importance)]
     return Outcome(seconds, best, dict(zip(names, importance.tolist(), strict=True)))
+
+
+EARLY = "early"
+"""The run, inside the search's, that repeats its first epochs and stops at the rewinding point."""
+NATS_PER_VALUE = 0.4
+"""The published penalty, 1e-8, times the training rows of Criteo."""
+
+
+def search_config(config: Config, data: Prepared) -> Config:
+    """The gates close on a schedule, so the search runs to its end; and they must not decay."""
+    epochs, penalty = config.model.search_epochs or SEARCH_EPOCHS, config.model.optfs_penalty
+    if penalty is None:
+        penalty = NATS_PER_VALUE / data.rows["train"]
+    schedule = {"epochs": epochs, "patience": 0, "validations_per_epoch": 1}
+    return config.updated(
+        {
+            "model": {"search_epochs": epochs, "optfs_penalty": penalty},
+            "train": schedule | {"weight_decay": 0.0},
+        }
+    )
+
+
+def early_config(search: Config) -> Config | None:
+    epochs = _early_epochs(search)
+    return search.updated({"train": {"epochs": epochs}}) if epochs else None
+
+
+def kept_values(search: RunFolder, schema: Schema, world: World) -> Tensor:
+    method = OptFSSearch(schema, search.config().model)
+    _read_last(search, world, {"dense.": method.state_dict()})
+    return method.kept()
+
+
+def rewind(pipeline: Pipeline, search: RunFolder) -> None:
+    """Put the early weights into a new model, with the search's final gates folded in."""
+    method, tables, world = pipeline.method, pipeline.tables, pipeline.world
+    assert isinstance(method, OptFSRetraining)
+    kept = kept_values(search, pipeline.schema, world)
+    if _early_epochs(search.config()):
+        weights = {"tables.": tables.state(), "dense.backbone.": method.backbone.state_dict()}
+        _read_last(RunFolder(search.path / EARLY), world, weights)
+    gates = torch.zeros(tables.rows)
+    gates[torch.arange(len(kept)) * scattering_stride(tables.rows) % tables.rows] = OPEN_GATE * kept
+    shard = tables.shard("main")
+    shard *= gates[tables.first_row :][: len(shard), None].to(shard.device)
+    method.kept = kept.to(world.device)
+
+
+def _early_epochs(search: Config) -> int:
+    return min(search.model.optfs_rewind_epoch, search.train.epochs - 1)
+
+
+def _read_last(run: RunFolder, world: World, parts: dict[str, dict]) -> None:
+    """From where the run ended, not from its best model."""
+    checkpoints = Checkpoints(run.checkpoints, world)
+    if (step := checkpoints.latest()) is None:
+        raise UserError(f"Retraining needs the search's last checkpoint, in {run.checkpoints}.")
+    with checkpoints.reading(step) as path:
+        for prefix, state in parts.items():
+            checkpoint_files.read(path, state, prefix)

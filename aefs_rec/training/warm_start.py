@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from aefs_rec.config.run import Config
+from aefs_rec.distributed.all_to_all import scattering_stride
+from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.schema import Schema
-from aefs_rec.parallel.routing import scattering_stride
-from aefs_rec.parallel.world import World
-from aefs_rec.training import shard_files
+from aefs_rec.training import checkpoint_files
+from aefs_rec.training.checkpoint import Checkpoints, best_model
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder, differences
-from aefs_rec.training.snapshots import Snapshots, best_model
 
 logger = logging.getLogger(__name__)
 
@@ -47,15 +47,15 @@ def warm_start(pipeline: Pipeline, encoder: Encoder, earlier: RunFolder) -> None
     models, best = best_model(earlier, world)
     models.check(best)
     with models.reading(best) as path:
-        shard_files.read(path, pipeline.method.state_dict(), "dense.")
+        checkpoint_files.read(path, pipeline.method.state_dict(), "dense.")
     moves = Moves(earlier.encoder(), encoder)
-    for name, table in shard_files.flatten(tables.state(), "tables.").items():
+    for name, table in checkpoint_files.flatten(tables.state(), "tables.").items():
         kept = _carry_over(models, best, name, table, moves, world)
     # Without its squared gradients, a well-trained row would take the large steps of a new one.
-    checkpoints = Snapshots(earlier.checkpoints, world)
+    checkpoints = Checkpoints(earlier.checkpoints, world)
     last = checkpoints.latest()
     if last is not None and earlier.config().train.table_optimizer == settings.table_optimizer:
-        for name, table in shard_files.flatten(
+        for name, table in checkpoint_files.flatten(
             tables.optimizer_state(), "table_optimizer."
         ).items():
             if isinstance(table, ShardedTensor):
@@ -103,19 +103,19 @@ def _meaning(encoder: Encoder, table: str) -> object:
 
 
 def _carry_over(
-    source: Snapshots, step: int, name: str, table: ShardedTensor, moves: Moves, world: World
+    source: Checkpoints, step: int, name: str, table: ShardedTensor, moves: Moves, world: World
 ) -> int:
     """Ranks take turns to read pieces, and send each row to its owner. Returns the rows moved."""
     with source.reading(step) as path:
-        (rows_before, *widths), pieces = shard_files.stored_pieces(path, name)
+        (rows_before, *widths), pieces = checkpoint_files.stored_pieces(path, name)
     inverse = pow(scattering_stride(rows_before), -1, rows_before)
-    rows_now, (first, shard) = table.size(0), shard_files.local_rows(table)
+    rows_now, (first, shard) = table.size(0), checkpoint_files.local_rows(table)
     starts, stride, moved = world.gather(first), scattering_stride(rows_now), 0
     for turn in range(0, len(pieces), world.size):
         values, ids = torch.empty(0, *widths), np.empty(0, np.int64)
         with source.reading(step) as path:
             for piece in pieces[turn + world.rank :][:1]:
-                values = shard_files.read_piece(path, name, piece)
+                values = checkpoint_files.read_piece(path, name, piece)
                 ids = moves((piece.offsets[0] + np.arange(len(values))) * inverse % rows_before)
         kept = torch.from_numpy(ids >= 0)
         places, order = torch.from_numpy(ids * stride % rows_now)[kept].sort()

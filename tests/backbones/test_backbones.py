@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from aefs_rec.backbones import BACKBONES
-from aefs_rec.backbones.autoint import HEADS, WIDTH
 from aefs_rec.backbones.layers import BatchNorm, Shape
+from aefs_rec.backbones.networks import HEADS, WIDTH
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.vectors import DenseVectors
 from tests.harness import on_ranks

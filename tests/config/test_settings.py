@@ -1,14 +1,16 @@
 import pytest
 
 from aefs_rec.cli.flags import parse_with_config
-from aefs_rec.cli.train import Flags
+from aefs_rec.cli.training import TrainFlags
 from aefs_rec.compatibility import diagnose
 from aefs_rec.config.run import load_config
 from aefs_rec.errors import UserError
 
 
 def settings(*arguments):
-    return parse_with_config("train", Flags, [str(argument) for argument in arguments]).settings
+    return parse_with_config(
+        "train", TrainFlags, [str(argument) for argument in arguments]
+    ).settings
 
 
 def test_flags_override_the_file_which_overrides_the_preset(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from aefs_rec.cli import init
+from aefs_rec.cli.training import init_command
 from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data import sample, source, tally
 from aefs_rec.data.draft import draft_config
@@ -94,9 +94,9 @@ def test_a_draft_says_why_a_column_of_decimals_is_sparse(write, log):
 def test_init_takes_the_settings_that_its_messages_name(write, log, capsys):
     path = write("log.csv", log.replace(",", ";").replace(".", ",").encode("cp1252"))
     flags = [str(path), "--label", "label", "--data.encoding", "cp1252", "--data.decimal", ","]
-    init.main(flags)
+    init_command(flags)
     drafted = tomllib.loads(capsys.readouterr().out)["data"]
     assert (drafted["encoding"], drafted["decimal"]) == ("cp1252", ",")
     assert [field["kind"] for field in drafted["fields"]] == ["sparse", "dense", "sparse"]
     with pytest.raises(UserError, match="min_count"):
-        init.main([*flags, "--data.min-count", "0"])
+        init_command([*flags, "--data.min-count", "0"])

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from aefs_rec.embedding.batch import Batcher
-from aefs_rec.embedding.incidence import Incidence
+from aefs_rec.embedding.inverse_index import InverseIndex
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
 from aefs_rec.features.schema import Schema
 from tests.reference import (
@@ -124,6 +124,6 @@ def test_lists_of_few_ids_are_multiplied_before_they_are_summed():
 
 def test_ids_too_large_to_pack_into_32_bits_stay_distinct():
     keys = np.array([[2**31 - 1, 0], [5, 2**31 - 1], [2**31 - 1, 0]], np.int32)
-    slots, distinct, counts = Incidence.of_columns(keys)
+    slots, distinct, counts = InverseIndex.of_columns(keys)
     assert (distinct.tolist(), counts) == ([5, 2**31 - 1, 0, 2**31 - 1], [2, 2])
     assert slots.row.tolist() == [1, 2, 0, 3, 1, 2]

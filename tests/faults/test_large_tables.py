@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from aefs_rec.config.run import Config
-from aefs_rec.parallel.allocator import keep_freed_memory
+from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.training.job import load_data, train_on
-from aefs_rec.training.loop import Trainer
+from aefs_rec.training.trainer import Trainer
 from tests.harness import on_ranks
 
 pytestmark = pytest.mark.faults

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from aefs_rec.config.training import TrainConfig
+from aefs_rec.distributed.planner import TABLE, Hardware, group_limits, plan_for, plan_tables
+from aefs_rec.distributed.rendezvous import Place
+from aefs_rec.distributed.store import Tables
+from aefs_rec.distributed.world import choose_devices
 from aefs_rec.errors import UserError
-from aefs_rec.parallel.meeting import Place
-from aefs_rec.parallel.memory import group_limits
-from aefs_rec.parallel.plan import TABLE, Hardware, plan_for, plan_tables
-from aefs_rec.parallel.tables import Tables
-from aefs_rec.parallel.world import choose_devices
 from tests.harness import on_ranks
 
 GIB = 2**30

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from aefs_rec.config.model import ModelConfig
-from aefs_rec.embedding.batch import Batcher
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.errors import UserError
 from aefs_rec.selection import METHODS
-from aefs_rec.selection.method import Choice, Clock, summed_log_loss
+from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from tests.reference import MIXED, full_lookup, random_block
 
 ROWS, FIELDS, K, DIM, AUX_DIM = 60, len(MIXED), len(MIXED) // 2, 6, 2

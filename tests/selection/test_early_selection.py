@@ -8,11 +8,11 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
-from aefs_rec.embedding.batch import Batcher
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.errors import UserError
-from aefs_rec.selection.noise import GumbelNoise
-from aefs_rec.selection.quota import Budget, TopK
-from aefs_rec.training.inference import TrainedRun
+from aefs_rec.selection.controls import GumbelNoise
+from aefs_rec.selection.top_k import Budget, TopK
+from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import train_on
 from aefs_rec.training.run_folder import RunFolder
 from benchmarks.accuracy import planted_share

@@ -16,8 +16,7 @@ from sklearn.metrics import roc_auc_score
 from aefs_rec import Predictor
 from aefs_rec.errors import UserError
 from aefs_rec.features.initial_rows import InitialRows
-from aefs_rec.serving.bundle import BundleError, TableLayout, seal
-from aefs_rec.serving.table import Table, write_table
+from aefs_rec.serving.bundle import BundleError, Table, TableLayout, seal, write_table
 from tests import shop
 from tests.harness import aefs
 

@@ -9,7 +9,7 @@ from aefs_rec import Predictor
 from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data.prepare import prepare
 from aefs_rec.errors import UserError
-from aefs_rec.export.collecting import collect
+from aefs_rec.export.catalogue import collect
 from tests import shop
 
 TRAINING = shop.rows(1500, 0)

@@ -10,10 +10,10 @@ from functools import partial
 import msgspec
 import pytest
 
+from aefs_rec.distributed import rendezvous
 from aefs_rec.errors import UserError
-from aefs_rec.parallel import meeting
 from aefs_rec.training import job as job_module
-from aefs_rec.training import loop
+from aefs_rec.training import trainer
 from tests import runs
 from tests.harness import Job, until
 from tests.runs import After, saved_steps, train, train_flags
@@ -50,7 +50,7 @@ def test_a_faulty_rank_is_named_in_time(log, tmp_path, fault, cause, codes):
 
 
 def start_rank_0_only(rank):
-    meeting.LEAST_PATIENCE = 1
+    rendezvous.LEAST_PATIENCE = 1
     if rank:
         sys.exit(1)
 
@@ -61,7 +61,7 @@ def test_a_rank_that_never_starts_is_named(log, tmp_path):
 
 
 def poison_step_20(rank):
-    blocks = loop.training_blocks
+    blocks = trainer.training_blocks
 
     def poisoned(*arguments):
         for step, block in enumerate(blocks(*arguments), 1):
@@ -69,7 +69,7 @@ def poison_step_20(rank):
                 block.weights[0] = math.inf
             yield block
 
-    loop.training_blocks = poisoned
+    trainer.training_blocks = poisoned
 
 
 def test_a_loss_that_is_not_finite_on_one_rank_is_never_saved(log, tmp_path):

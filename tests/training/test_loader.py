@@ -1,8 +1,7 @@
 import torch
 
-from aefs_rec.embedding.batch import Batcher
-from aefs_rec.parallel.parts import Asked, Owned
-from aefs_rec.parallel.routing import Request
+from aefs_rec.distributed.all_to_all import Asked, Owned, Request
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.training.loader import Loaded, map_tensors
 from tests.reference import MIXED, random_block
 

@@ -13,14 +13,13 @@ from sklearn.metrics import roc_auc_score
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.selection import SEARCHES
-from aefs_rec.selection.method import Clock
-from aefs_rec.training import shard_files
-from aefs_rec.training.alternation import Alternation
-from aefs_rec.training.inference import TrainedRun
+from aefs_rec.selection.base import Clock
+from aefs_rec.training import checkpoint_files
+from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import train_on
-from aefs_rec.training.loop import model_state
 from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.trainer import Alternation
 from tests.harness import aefs, on_ranks
 from tests.runs import assert_same_outcome, metrics, stored
 from tests.stepping import make_pipeline, whole_table
@@ -97,8 +96,8 @@ def inspect(pipeline, data, run):
     method = pipeline.method.eval()
     if method.config.method == "optfs":
         return whole_table(pipeline, "main")
-    for part, state in model_state(pipeline).items():
-        shard_files.read(max(run.glob("checkpoints/step-*")), state, f"{part}.")
+    for part, state in pipeline.model_state().items():
+        checkpoint_files.read(max(run.glob("checkpoints/step-*")), state, f"{part}.")
     ((batch, main),) = pipeline.vectors(data.batches("test", 1000))
     if method.config.method == "mvfs":
         return method.controller(main.dense(), method.trained_steps).mean(0).cpu()

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from aefs_rec.parallel.routing import scattering_stride
+from aefs_rec.distributed.all_to_all import scattering_stride
 from aefs_rec.training.run_folder import RunFolder
 from tests.runs import metrics, small_pieces, stored, train, write_log
 

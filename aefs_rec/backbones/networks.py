@@ -1,0 +1,119 @@
+"""The built-in backbones. Each maps `Parts`, [samples, fields, width], to logits, [samples]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from aefs_rec.backbones.layers import (
+    FieldLinear,
+    Parts,
+    Shape,
+    Tower,
+    dense,
+    pairwise_products,
+    xavier_linear,
+)
+from aefs_rec.config.model import ModelConfig
+
+
+class MLP(nn.Module):
+    """A multilayer perceptron over all embeddings."""
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__()
+        self.first = FieldLinear(shape, config.hidden[0])
+        self.tower = Tower(config)
+
+    def forward(self, parts: Parts) -> Tensor:
+        return self.tower(self.first(parts))
+
+
+class FM(nn.Module):
+    """The factorization machine (Rendle, 2010).
+
+    The first-order term is read off the embeddings, so it needs no table of its own.
+    """
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__()
+        self.first_order = FieldLinear(shape, 1)
+
+    def forward(self, parts: Parts) -> Tensor:
+        return self.first_order(parts).squeeze(1) + pairwise_products(parts)
+
+
+class DeepFM(MLP):
+    """DeepFM (Guo et al., 2017), without a first-order term, as the AEFS authors use it."""
+
+    def forward(self, parts: Parts) -> Tensor:
+        return super().forward(parts) + pairwise_products(parts)
+
+
+class DCN(nn.Module):
+    """The Deep & Cross Network (Wang et al., 2017).
+
+    A cross layer is x' = x0 (w . x) + b + x, so every x is a multiple of x0 plus a constant.
+
+    Only that multiple is tracked, and it needs only each w . x0. The constant reaches later layers
+    through one dot product each, which is learned directly, as the bias of w . x0.
+    """
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__()
+        self.sizes = [config.hidden[0], config.interaction_layers + 1]
+        self.first = FieldLinear(shape, sum(self.sizes))
+        self.tower = Tower(config)
+
+    def forward(self, parts: Parts) -> Tensor:
+        hidden, crossed = self.first(parts).split(self.sizes, 1)
+        constants = self.first.bias[self.sizes[0] :]
+        *products, output = (crossed - constants).unbind(1)
+        multiple = torch.ones_like(output)
+        for product, constant in zip(products, constants[:-1], strict=True):
+            multiple = multiple + multiple * product + constant
+        return self.tower(hidden) + multiple * output + constants[-1]
+
+
+RANK = 64
+
+
+class DCNv2(MLP):
+    """DCN V2 (Wang et al., 2021): low-rank cross layers beside an MLP."""
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.crosses = nn.ModuleList(
+            nn.Sequential(nn.Linear(shape.size, RANK, bias=False), xavier_linear(RANK, shape.size))
+            for _ in range(config.interaction_layers)
+        )
+        self.output = xavier_linear(shape.size, 1)
+
+    def forward(self, parts: Parts) -> Tensor:
+        crossed = first = dense(parts).flatten(1)
+        for cross in self.crosses:
+            crossed = crossed.addcmul(first, cross(crossed))
+        return super().forward(parts) + self.output(crossed).squeeze(1)
+
+
+HEADS = 2
+WIDTH = 32
+
+
+class AutoInt(nn.Module):
+    """AutoInt (Song et al., 2019): self-attention between fields."""
+
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__()
+        inputs = [shape.width] + [WIDTH] * (config.interaction_layers - 1)
+        # Each layer gives queries, keys, values and the residual at once.
+        self.layers = nn.ModuleList(xavier_linear(width, 4 * WIDTH) for width in inputs)
+        self.output = xavier_linear(shape.fields * WIDTH, 1)
+
+    def forward(self, parts: Parts) -> Tensor:
+        fields = dense(parts)
+        for layer in self.layers:
+            heads = layer(fields).unflatten(2, (4, HEADS, WIDTH // HEADS)).permute(2, 0, 3, 1, 4)
+            query, key, value, residual = heads.unbind()
+            attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
+            fields = F.relu(attended + residual).transpose(1, 2).flatten(2)
+        return self.output(fields.flatten(1)).squeeze(1)

@@ -1,0 +1,162 @@
+"""`aefs init`, `train` and `compare`, and the lines that close a run."""
+
+import gc
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import tyro
+from msgspec.structs import replace
+from tyro.conf import DisallowNone
+
+from aefs_rec.cli.flags import ConfigFlags, parse, parse_with_config
+from aefs_rec.cli.main import is_first_rank
+from aefs_rec.compatibility import check_installation
+from aefs_rec.config.commands import CompareConfig, ComparedMethod, CostName, load_comparison
+from aefs_rec.config.data import DataConfig, Format
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.run import Config
+from aefs_rec.errors import UserError
+from aefs_rec.metrics import Selection
+from aefs_rec.text import rates_text, size_text, titled
+
+
+class InitFlags(msgspec.Struct):
+    """Print a commented config, drafted from the data."""
+
+    path: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
+    """File, folder or glob."""
+    label: str | None = None
+    """Label column of a CSV or Parquet file."""
+    format: Format | None = None
+    """CSV and Parquet follow from the extension."""
+    data: tyro.conf.FlagConversionOff[DataConfig] = DataConfig()
+
+
+def init_command(arguments: list[str]) -> None:
+    flags = parse("init", InitFlags, arguments)
+    from aefs_rec.data.draft import draft_config
+
+    label, format = flags.label or flags.data.label, flags.format or flags.data.format
+    data = replace(flags.data, path=flags.path, label=label, format=format)
+    print(draft_config(Config(data).updated({}, "flags").data), end="")
+
+
+class TrainFlags(ConfigFlags, kw_only=True):
+    """Train a model, or resume its run."""
+
+    out: Path | None = None
+    """The run folder. The same command resumes the run in it. Without it, a new one in runs/."""
+
+
+def train_command(arguments: list[str]) -> None:
+    flags = parse_with_config("train", TrainFlags, arguments)
+    check_installation()
+    from aefs_rec.training.job import train
+
+    metrics = train(flags.settings, flags.out)
+    if is_first_rank():
+        print(run_summary(metrics, flags.settings.model))
+
+
+class CompareFlags(ConfigFlags, kw_only=True):
+    """Train several models on several seeds, and say whether selection pays."""
+
+    out: Path | None = None
+    """The folder for the runs, report.html and results.json. The same command resumes it."""
+    methods: DisallowNone[tuple[ComparedMethod, ...] | None] = None
+    """Without it: aefs none static random narrow. narrow is all fields at AEFS's bytes."""
+    seeds: tuple[int, ...] | None = None
+    """Without it: 0 1 2."""
+    keeps: tuple[float, ...] | None = None
+    """Values of model.keep to try."""
+    aux_dims: tuple[int, ...] | None = None
+    """Values of model.aux-dim to try."""
+    backbones: tuple[str, ...] | None = None
+    """Values of model.backbone to try."""
+    tolerance: float | None = None
+    """The AUC that a cheaper model may lose. Without it, 0.002."""
+    cost: CostName | None = None
+    """What the verdict saves: table bytes read a step (without it), training time or memory."""
+    reference: DisallowNone[str | None] = None
+    """The method that the t-tests are against. Without it, none."""
+
+
+def compare_command(arguments: list[str]) -> None:
+    flags = parse_with_config("compare", CompareFlags, arguments)
+    given = {key: getattr(flags, key, None) for key in CompareConfig.__struct_fields__}
+    plan = load_comparison(flags.config, given)
+    if flags.out is None:
+        raise UserError("Name the comparison's folder with --out.")
+    check_installation()
+    from aefs_rec.compare.comparison import compare
+    from aefs_rec.compare.tables import render_text
+
+    gc.freeze()  # Each run collects garbage, which need not walk the libraries' objects again.
+    results = compare(flags.settings, plan, flags.out)
+    if is_first_rank():
+        print(f"{render_text(results)}\n\nThe report is {flags.out / 'report.html'}")
+
+
+QUALITY_NAMES = {
+    "auc": "AUC",
+    "logloss": "log loss",
+    "normalized_entropy": "normalised entropy",
+    "calibration": "predicted/true rate",
+    "user_auc": "per-user AUC",
+}
+
+
+def quality_line(quality: dict[str, Any]) -> str:
+    known = [
+        (name, quality[key]) for key, name in QUALITY_NAMES.items() if quality[key] is not None
+    ]
+    line = ", ".join(f"{name} {value:.4f}" for name, value in known)
+    line += f" on {quality['rows']:,} rows"
+    return line if quality["auc"] is not None else f"{line}; no AUC, since all have one label"
+
+
+def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
+    cost, data = metrics["cost"], metrics["data"]
+    selection = msgspec.convert(metrics["selection"], Selection)
+    lines = {
+        "Test": quality_line(metrics["test"]),
+        "Lookups": (
+            f"{cost['main_lookups_per_sample']:.1f} of {len(selection.rates)} fields a sample in "
+            f"the main tables (ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%}); "
+            f"{cost['main_rows_per_step']:,.0f} of a step's {cost['all_rows_per_step']:,.0f} "
+            "table rows"
+        ),
+        "Speed": (
+            f"{metrics['samples_per_second']:,.0f} samples/s on {metrics['world_size']} "
+            f"{metrics['device']} rank(s); {metrics['steps']:,} steps, "
+            f"best at step {metrics['best_step']:,}"
+        ),
+    }
+    if metrics["world_size"] > 1:
+        lines["Lookups"] += f"; {size_text(cost['bytes_per_step'])} a step between ranks"
+    if data["synthetic"]:
+        lines["Data"] = f"synthetic; the best possible test AUC is {data['best_possible_auc']:.4f}"
+    if cost["delta_el"] > 0:
+        lines["Selected"] = rates_text(selection.rates)
+        lines["Variation"] = _variation(selection, model)
+    lines["Run"] = metrics["run"]
+    return titled(lines)
+
+
+def _variation(selection: Selection, model: ModelConfig) -> str:
+    text = f"{selection.variation:.0%} of the selections depart from one fixed set of fields."
+    if not selection.hardly_varies:
+        return text
+    if model.method != "static":
+        text += " The selection hardly varies, so --model.method static should do as well."
+    if selection.unused:
+        names = ", ".join(selection.unused)
+        if model.fills:
+            text += (
+                f" These columns need no main table: {names}. They still count through their "
+                "auxiliary rows; --model.method static --model.fill false measures dropping them."
+            )
+        else:
+            text += f" These columns could simply be dropped: {names}."
+    return text

@@ -1,0 +1,216 @@
+"""Trains every model on every seed, on one prepared data set, and writes the report."""
+
+import logging
+import statistics
+import time
+from contextlib import closing, suppress
+from itertools import islice, product
+from pathlib import Path, PurePath
+from statistics import fmean
+from typing import Any
+
+import msgspec
+
+from aefs_rec.compare.contenders import Contender, list_contenders
+from aefs_rec.compare.page import render_page
+from aefs_rec.compare.results import Difference, Model, Results, Trial, difference, estimate
+from aefs_rec.compare.verdict import decide
+from aefs_rec.config.commands import CompareConfig
+from aefs_rec.config.run import Config
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.data.subset import FieldSubset
+from aefs_rec.distributed.process import keep_freed_memory
+from aefs_rec.distributed.world import World, join_world
+from aefs_rec.errors import UserError
+from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.storage import write_whole
+from aefs_rec.training.evaluate import TrainedRun
+from aefs_rec.training.job import load_data, resolve, train_on
+from aefs_rec.training.run_folder import RunFolder
+
+TIMED_BATCHES, TIMED_PASSES = 8, 3
+
+
+class _Record(msgspec.Struct):
+    """Written last into a run folder, so that a finished trial is not even opened again."""
+
+    config: Config
+    data_fingerprint: str
+    trial: Trial
+
+
+def run_trial(world: World, config: Config, data: Prepared, root: Path, name: str) -> Trial:
+    out = root / name
+    config, file = resolve(config, data.rows["train"], world.device), out / "trial.json"
+
+    def finished() -> Trial | None:
+        with suppress(OSError, msgspec.DecodeError, UserError):
+            record = msgspec.json.decode(file.read_bytes(), type=_Record)
+            same = record.config == config == RunFolder(out).config()
+            if same and record.data_fingerprint == data.fingerprint:
+                return record.trial
+        return None
+
+    if trial := world.on_first(finished):
+        return trial
+    metrics = train_on(world, config, data, out)
+    with closing(TrainedRun(RunFolder(out), world)) as run:
+        trial = _figures(run, config, data, metrics | {"run": name})
+    record = msgspec.json.encode(_Record(config, data.fingerprint, trial))
+    world.on_first(lambda: write_whole(file, record))
+    return trial
+
+
+def _figures(run: TrainedRun, config: Config, data: Prepared, metrics: dict[str, Any]) -> Trial:
+    widths, schema = run.pipeline.tables.widths, run.pipeline.schema
+    cost, rates, search = metrics["cost"], metrics["selection"]["rates"], metrics.get("search", {})
+    main, aux = widths["main"], widths.get("aux", 0)
+    activated = sum(field.rows * (rates[field.name] * main + aux) for field in data.schema.fields)
+    return Trial(
+        seed=config.train.seed,
+        run=metrics["run"],
+        ranks=metrics["world_size"],
+        device=metrics["device"],
+        valid_auc=metrics["valid"]["auc"] or 0.5,  # a selector's half may hold one class only
+        auc=metrics["test"]["auc"],
+        logloss=metrics["test"]["logloss"],
+        selection=rates,
+        cost={
+            "delta_el": cost["delta_el"],
+            "values_per_sample": cost["main_lookups_per_sample"] * main + len(rates) * aux,
+            "activated_parameters": activated * search.get("kept_values", 1),
+            "rows_per_step": cost["main_rows_per_step"] + cost["all_rows_per_step"] * bool(aux),
+            "bytes_read_per_step": 4
+            * (cost["main_rows_per_step"] * main + cost["all_rows_per_step"] * aux),
+            "bytes_sent_per_step": cost["bytes_per_step"],
+            "table_bytes": sum(rank["weights"] + rank["optimizer"] for rank in metrics["memory"]),
+            "training_seconds_per_sample": 1 / metrics["samples_per_second"],
+            "scoring_seconds_per_sample": _scoring_time(run, FieldSubset(data, schema.names)),
+            "training_seconds": metrics["samples"] / metrics["samples_per_second"]
+            + search.get("seconds", 0),
+        },
+    )
+
+
+def _scoring_time(run: TrainedRun, data: Prepared) -> float:
+    """From encoded rows in memory to logits, for each row."""
+    world = run.pipeline.world
+    share = {"rank": world.rank, "world_size": world.size}
+    blocks = list(islice(data.batches("valid", SCORING_ROWS * world.size, **share), TIMED_BATCHES))
+    rows, passes = sum(world.gather(sum(map(len, blocks)))), []
+    for _ in range(TIMED_PASSES):
+        started = time.perf_counter()
+        for scored in run.pipeline.score(iter(blocks)):
+            scored.logits.cpu()  # waits for a GPU
+        passes.append(time.perf_counter() - started)
+    return max(world.gather(statistics.median(passes))) / rows
+
+
+logger = logging.getLogger(__name__)
+
+MARKER = ".comparison"
+
+
+def compare(config: Config, plan: CompareConfig, out: Path) -> Results:
+    """Run, or resume, the comparison in `out`, on whatever ranks were started."""
+    keep_freed_memory()
+    with join_world(config.train.device, config.train.timeout) as world:
+        return compare_on(world, config, plan, world.patiently(lambda: load_data(config.data)), out)
+
+
+def compare_on(
+    world: World, config: Config, plan: CompareConfig, data: Prepared, out: Path
+) -> Results:
+    contenders, seeds = list_contenders(config, plan, data.schema), list(dict.fromkeys(plan.seeds))
+    world.on_first(lambda: _claim(out))
+    trials: dict[str, list[Trial]] = {one.label: [] for one in contenders}
+    # Seed by seed, so that a slow spell of the machine does not fall on one model's timings.
+    for number, (seed, one) in enumerate(product(seeds, contenders), 1):
+        logger.info("Run %d of %d: %r, seed %d", number, len(seeds) * len(trials), one.label, seed)
+        seeded = one.config.updated({"train": {"seed": seed}})
+        folder = f"runs/{one.folder}/seed-{seed}"
+        trials[one.label].append(run_trial(world, seeded, data, out, folder))
+    table_rows = {field.name: field.rows for field in data.schema.fields}
+    models = [
+        _summarise(one, _reference(one, contenders, plan), trials, config, plan, table_rows)
+        for one in contenders
+    ]
+    results = Results(
+        title=plan.title,
+        verdict=decide(models, plan.tolerance, plan.cost),
+        tolerance=plan.tolerance,
+        cost=plan.cost,
+        seeds=seeds,
+        data=config.data.path and PurePath(config.data.path).name,
+        rows=data.rows,
+        table_rows=table_rows,
+        models=models,
+    )
+    world.on_first(lambda: _write(results, out))
+    return results
+
+
+def _claim(out: Path) -> None:
+    if any(out.glob("*")) and not (out / MARKER).exists():
+        raise UserError(f"{out} holds files, but no comparison. Choose another --out.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        (out / MARKER).touch()
+    except OSError as error:
+        raise UserError(f"Cannot use {out} as the comparison's folder: {error}") from None
+
+
+def _reference(contender: Contender, everyone: list[Contender], plan: CompareConfig) -> Contender:
+    """On the same backbone, where there is one."""
+    wanted, backbone = plan.reference or "none", contender.config.model.backbone
+    return min(
+        everyone, key=lambda one: (one.name != wanted, one.config.model.backbone != backbone)
+    )
+
+
+def _summarise(
+    contender: Contender,
+    reference: Contender,
+    trials: dict[str, list[Trial]],
+    base: Config,
+    plan: CompareConfig,
+    table_rows: dict[str, int],
+) -> Model:
+    own = trials[contender.label]
+
+    def values(figure: str, label: str = contender.label) -> list[float]:
+        return [getattr(trial, figure) for trial in trials[label]]
+
+    def against_reference(figure: str) -> Difference | None:
+        if reference is contender:
+            return None
+        return difference(values(figure), values(figure, reference.label))
+
+    cost, dim = _means([trial.cost for trial in own]), base.model.dim
+    cost["delta_pae"] = 1 - cost["values_per_sample"] / (len(table_rows) * dim)
+    cost["delta_pae_by_size"] = 1 - cost["activated_parameters"] / (sum(table_rows.values()) * dim)
+    published = plan.published.get(base.data.format, {}) if base.data.format else {}
+    return Model(
+        name=contender.name,
+        label=contender.label,
+        settings=contender.config.model,
+        auc=estimate(values("auc")),
+        logloss=estimate(values("logloss")),
+        valid_auc=estimate(values("valid_auc")),
+        reference=reference.label,
+        auc_difference=against_reference("auc"),
+        logloss_difference=against_reference("logloss"),
+        cost=cost,
+        selection=_means([trial.selection for trial in own]),
+        published=published.get(contender.label),
+        trials=own,
+    )
+
+
+def _means(by_seed: list[dict[str, float]]) -> dict[str, float]:
+    return {key: fmean(figures[key] for figures in by_seed) for key in by_seed[0]}
+
+
+def _write(results: Results, out: Path) -> None:
+    write_whole(out / "report.html", render_page(results).encode())
+    write_whole(out / "results.json", msgspec.json.format(msgspec.json.encode(results)) + b"\n")

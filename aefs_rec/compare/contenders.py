@@ -1,0 +1,89 @@
+"""From methods, variants and lists of settings to the distinct models that a comparison trains."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from aefs_rec.config.commands import CompareConfig, Variant
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.run import Config, Settings
+from aefs_rec.errors import UserError
+from aefs_rec.features.schema import Schema
+from aefs_rec.selection import METHODS, SEARCHES
+from aefs_rec.selection.top_k import TopK
+
+IGNORE_KEEP = {"none", "adafs-soft", "mvfs", "optfs"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    """The method's or the variant's."""
+    label: str
+    """The name, and the settings that the comparison varies."""
+    folder: str
+    """The same however the lists of settings grow, so that finished runs are found again."""
+    config: Config
+
+
+def list_contenders(base: Config, plan: CompareConfig, schema: Schema) -> list[Contender]:
+    """Refuses a faulty one now, and not after the ones before it have trained."""
+    if base.model.stage == "search":
+        raise UserError("A comparison needs whole runs: leave model.stage out.")
+    names = [*dict.fromkeys(plan.methods), *(variant.name for variant in plan.variants)]
+    if not names or len(set(names)) < len(names):
+        raise UserError("A comparison needs methods or variants, each with a name of its own.")
+    if plan.reference not in (None, *names):
+        raise UserError(f"compare.reference is {plan.reference!r}, not one of: {', '.join(names)}.")
+    found: dict[str, Contender] = {}
+    for backbone in plan.backbones or [base.model.backbone]:
+        config = base.updated({"model": {"backbone": backbone}})
+        methods = [Variant(name, {"method": name}) for name in plan.methods]
+        for variant in (*methods, *plan.variants):
+            found |= {one.folder: one for one in _settings_of(variant, config, plan, schema)}
+    return list(found.values())
+
+
+def _settings_of(
+    variant: Variant, base: Config, plan: CompareConfig, schema: Schema
+) -> Iterator[Contender]:
+    keeps, aux_dims = plan.keeps or [base.model.keep], plan.aux_dims or [base.model.aux_dim]
+    narrow = variant.model.get("method") == "narrow"
+    for keep, aux_dim in product(keeps, aux_dims):
+        own: Settings = {"keep": keep, "aux_dim": aux_dim} | variant.model
+        own |= {"method": "none"} if narrow else {}
+        config = base.updated({"model": own, "train": variant.train}, f"variant {variant.name!r}")
+        model = config.model
+        # A setting that the method ignores neither makes a second run nor changes the first.
+        unused: Settings = {}
+        settings: list[tuple[str, bool]] = [(model.backbone, len(set(plan.backbones)) > 1)]
+        if narrow:
+            unused["dim"] = _equal_width(model, schema)
+            settings.append((f"width {unused['dim']}", True))
+        if model.method in IGNORE_KEEP:
+            unused |= {"keep": ModelConfig().keep, "budget": None, "pinned": ()}
+        else:
+            settings.append((f"keep {model.keep}", len(set(keeps)) > 1))
+        model = config.updated({"model": unused}).model
+        method = SEARCHES.get(model.method, METHODS[model.method])(schema, model)  # checks it
+        if "aux" in method.table_widths:
+            settings.append((f"aux {model.aux_dim}", len(set(aux_dims)) > 1))
+        else:
+            unused["aux_dim"] = ModelConfig().aux_dim
+        label = ", ".join([variant.name, *(text for text, shown in settings if shown)])
+        folder = "-".join([_slug(variant.name), *(text.replace(" ", "") for text, _ in settings)])
+        yield Contender(variant.name, label, folder, config.updated({"model": unused}))
+
+
+def _equal_width(model: ModelConfig, schema: Schema) -> int:
+    share = min(TopK(schema, model).k / len(schema), model.budget or 1)
+    return min(round(share * model.dim) + model.aux_dim, model.dim)
+
+
+def _slug(name: str) -> str:
+    """Safe as a folder's name, and different for different names."""
+    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return plain if plain == name else f"{plain}-{digest}".lstrip("-")

@@ -1,1 +1,0 @@
-"""Quality, cost and selection statistics."""

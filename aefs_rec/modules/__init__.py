@@ -1,1 +1,0 @@
-"""The selective lookup as a module, for TorchRec models that have their own trainer."""

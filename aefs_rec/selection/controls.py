@@ -1,0 +1,178 @@
+"""The controls, `random` and `static`, and the early selection that AEFS shares with them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.lookup import Batch
+from aefs_rec.embedding.vectors import DenseVectors, Vectors
+from aefs_rec.features.schema import Schema
+from aefs_rec.ranks import sum_over_ranks
+from aefs_rec.selection.base import Choice, Method
+from aefs_rec.selection.top_k import top_k_rule
+
+PATTERNS = 4096
+_MULTIPLIER = 0x2545F4914F6CDD1D
+
+
+def uniform_noise(digests: Tensor, fields: int, salt: int) -> Tensor:
+    """[samples, fields] in (0, 1), a function of each sample's digest and the salt."""
+    field_keys = _hash(torch.arange(1, fields + 1, device=digests.device), 0)
+    bits = (_hash(digests, salt)[:, None] ^ field_keys).mul_(_MULTIPLIER).bitwise_right_shift_(41)
+    return bits.float().add_(2**22 + 0.5).div_(2**23)
+
+
+class GumbelNoise(nn.Module):
+    """Each sample draws one of a few thousand fixed rows, which is cheaper than fresh noise."""
+
+    patterns: Tensor
+
+    def __init__(self, fields: int) -> None:
+        super().__init__()
+        uniform = uniform_noise(torch.arange(PATTERNS), fields, 0)
+        self.register_buffer("patterns", -(-uniform.log()).log(), persistent=False)
+
+    def forward(self, digests: Tensor, salt: int) -> Tensor:
+        return self.patterns.index_select(0, _hash(digests, salt) & (PATTERNS - 1))
+
+
+def _hash(values: Tensor, salt: int) -> Tensor:
+    values = values + salt * _MULTIPLIER % 2**63
+    for _ in range(2):
+        values = values * _MULTIPLIER
+        values = values ^ (values >> 29)
+    return values
+
+
+# Methods learn about the fields at every step at first, and then at one step in this many.
+PROBE_INTERVAL = 16
+EAGER_STEPS = 1000
+DIRECT_WEIGHT = 0.3
+# All fields chase the same error, so beyond this many they share that weight, or they overshoot.
+FULL_DIRECT_FIELDS = 40
+
+
+class AtRandom(Method):
+    def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
+        super().__init__(schema, config, aux=aux or config.fill, fill=config.fill)
+        self.noise = GumbelNoise(len(schema))
+        self.quota = top_k_rule(schema, config)
+        self._direct_weight = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
+
+    def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
+        worth = self.gumbel(batch)
+        if self.probing:
+            self.quota.calibrate(worth, batch, self.tracking_rate)
+        return Choice(self.quota(worth, batch))
+
+    def forward(
+        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if aux is None or not self.config.fill:
+            return self.predict([main]), None
+        # A field with only its narrow row learns slowly through the backbone alone.
+        direct = self._direct_weight * aux[:, :, 0].sum(1)
+        return self.predict([main, DenseVectors(aux)]) + direct, None
+
+    @property
+    def probing(self) -> bool:
+        step = self.clock.step
+        eager = step < max(EAGER_STEPS, self.warmup_steps)
+        return self.training and (eager or step % PROBE_INTERVAL == 0)
+
+    @property
+    def tracking_rate(self) -> float:
+        """How far running statistics move at a probe."""
+        return max(0.1, 1 / (self.clock.step + 1))
+
+    def gumbel(self, batch: Batch) -> Tensor:
+        """[samples, fields] of noise: new at each training step, and fixed in scoring."""
+        step = self.clock.step + 1 if self.training else 0
+        return self.noise(batch.digests, self.clock.seed << 32 | step)
+
+
+TINY = 1e-24
+WARMUP_TEMPERATURE = 1.0
+
+
+class Static(AtRandom):
+    """`static`: the same fields for every sample, ranked by what their main rows add.
+
+    Draws fields in proportion to their gain during a warm-up, and then keeps the best.
+
+    A slot's gain is the squared derivative of the loss by a gate on its main row. Its mean is the
+    Fisher information of that gate: twice what the log loss would rise by without the row, to
+    second order. The first-order term averages to zero in a trained model.
+    """
+
+    mean_gain: Tensor
+
+    def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
+        super().__init__(schema, config, aux=aux)
+        self.register_buffer("mean_gain", torch.full((len(schema),), TINY))
+
+    @property
+    def warmup_steps(self) -> int:
+        if self.config.warmup_steps is not None:
+            return self.config.warmup_steps
+        return min(self.clock.steps_per_epoch // 2, self.clock.total_steps // 4, 1000)
+
+    @property
+    def warming_up(self) -> bool:
+        return self.training and self.clock.step < self.warmup_steps
+
+    @property
+    def measuring(self) -> bool:
+        return self.warming_up
+
+    def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
+        return Choice(self.draw(self.mean_gain.log().expand(len(batch), -1), batch, 0.0))
+
+    def draw(self, worth: Tensor, batch: Batch, exploration: float) -> Tensor:
+        """Training adds noise to the worth, so that fields which seem poor are measured too."""
+        if self.probing:
+            self.quota.calibrate(worth, batch, self.tracking_rate)
+        temperature = WARMUP_TEMPERATURE if self.warming_up else exploration
+        if self.training and temperature:
+            worth = worth.add(self.gumbel(batch), alpha=temperature)
+        return self.quota(worth, batch)
+
+    def forward(
+        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        return super().forward(batch, choice, self.watched(main, choice), aux)
+
+    def watched(self, main: Vectors, choice: Choice) -> Vectors:
+        """The same vectors. When it is time to measure, their gradient comes to `learn`."""
+        if not self.measuring:
+            return main
+        anchor = torch.zeros((), requires_grad=True) if choice.scores is None else choice.scores
+        return main.scaled(_Gates.apply(anchor, choice.mask, partial(self.learn, choice)))
+
+    def learn(self, choice: Choice, gains: Tensor) -> Tensor | None:
+        """Take in the selected slots' gains; returns the gradient for the choice's scores."""
+        assert choice.mask is not None
+        total, slots = sum_over_ranks(torch.stack([gains.sum(0), choice.mask.sum(0)]))
+        # A field that few samples selected says little, and moves its mean less.
+        rate = self.tracking_rate * slots / (slots + 8)
+        self.mean_gain.lerp_(total / slots.clamp(min=1) + TINY, rate)
+        return None
+
+
+class _Gates(torch.autograd.Function):
+    """Open gates on the selected slots, which report their gains during the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scores: Tensor, mask: Tensor, learn: Callable[[Tensor], Tensor | None]
+    ) -> Tensor:
+        ctx.learn = learn
+        return mask.float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        return ctx.learn(gradient.square()), None, None

@@ -1,0 +1,106 @@
+"""How many fields a sample may have: a fixed number, or what a cost budget allows."""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.lookup import Batch
+from aefs_rec.errors import UserError
+from aefs_rec.features.schema import Schema
+from aefs_rec.ranks import sum_over_ranks
+
+
+class TopK(nn.Module):
+    """From the logarithm of each slot's worth, [samples, fields], to a mask of the k worthiest.
+
+    Of equals, the earlier field wins.
+    """
+
+    pins: Tensor
+
+    def __init__(self, schema: Schema, config: ModelConfig) -> None:
+        super().__init__()
+        self.k = max(1, math.floor(len(schema) * config.keep + 1e-9))
+        if unknown := [name for name in config.pinned if name not in schema.names]:
+            raise UserError(
+                f"model.pinned names {unknown[0]!r}, but the fields are: {', '.join(schema.names)}."
+            )
+        if len(set(config.pinned)) > self.k:
+            raise UserError(
+                f"{len(set(config.pinned))} fields are pinned, but model.keep {config.keep} "
+                f"selects only {self.k} of {len(schema)}. Raise model.keep."
+            )
+        pins = [math.inf if name in config.pinned else 0.0 for name in schema.names]
+        self.register_buffer("pins", torch.tensor(pins), persistent=False)
+
+    def forward(self, worth: Tensor, batch: Batch) -> Tensor:
+        worth = worth + self.pins
+        if worth.is_cpu:  # NumPy's vectorised sort takes a quarter of the time of topk
+            values = worth.numpy()
+            mask = values >= np.sort(values)[:, -self.k, None]
+            if np.count_nonzero(mask) == self.k * len(mask):
+                return torch.from_numpy(mask)
+        best = worth.argsort(dim=1, descending=True, stable=True)[:, : self.k]
+        return torch.zeros_like(worth, dtype=torch.bool).scatter_(1, best, True)
+
+    def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
+        """Move whatever scoring relies on towards this training batch. All ranks call it."""
+
+
+class Budget(TopK):
+    """Of the k worthiest slots, those whose worth per row read is above a price.
+
+    In training, the price is the lowest that keeps the rank's batch within the budget. Scoring
+    uses its running mean, so that a row's fields do not depend on the rows around it.
+    """
+
+    rows_per_id: Tensor
+    price: Tensor
+
+    def __init__(self, schema: Schema, config: ModelConfig) -> None:
+        super().__init__(schema, config)
+        assert config.budget is not None
+        self.share = config.budget
+        self.register_buffer("rows_per_id", torch.ones(len(schema)))
+        self.register_buffer("price", torch.zeros(()))
+
+    def forward(self, worth: Tensor, batch: Batch) -> Tensor:
+        priority = self._priority(worth, batch)
+        return priority > (self._price(priority, batch) if self.training else self.price)
+
+    def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
+        rows = torch.tensor(batch.lookup.field_rows, device=worth.device)
+        rows, ids = sum_over_ranks(torch.stack([rows, self._ids(batch).sum(0)]))
+        self.rows_per_id.lerp_((rows + 1) / (ids + 1), rate)
+        price = self._price(self._priority(worth, batch), batch)
+        total, samples = sum_over_ranks(torch.stack([price, torch.ones_like(price)]) * len(batch))
+        self.price.lerp_(total / samples, rate)
+
+    def _ids(self, batch: Batch) -> Tensor:
+        single_fields = len(self.pins) - batch.list_lengths.shape[1]
+        return F.pad(batch.list_lengths, (single_fields, 0), value=1)
+
+    def _priority(self, worth: Tensor, batch: Batch) -> Tensor:
+        cost = self._ids(batch).clamp(min=1) * self.rows_per_id
+        return (worth - cost.log() + self.pins).where(super().forward(worth, batch), -math.inf)
+
+    def _price(self, priority: Tensor, batch: Batch) -> Tensor:
+        finite = priority[priority.isfinite()]
+        if not len(finite):
+            return priority.new_zeros(())
+        # A bag is fetched if any slot that holds it is selected, so its best slot decides.
+        best, order = batch.lookup.bag_maximum(priority).sort(descending=True)
+        sizes, allowed = batch.lookup.bag_sizes, self.share * sum(batch.lookup.field_rows)
+        spent = (torch.ones_like(order) if sizes is None else sizes[order]).cumsum(0)
+        refused = best.where(spent > math.floor(allowed), -math.inf)
+        # Midway between what is refused and what is not, so that a mean of prices flips no tie.
+        below = F.pad(refused, (0, 1), value=-math.inf).max().clamp(finite.min() - 1, finite.max())
+        return (below + finite.where(finite > below, below + 2).min()) / 2
+
+
+def top_k_rule(schema: Schema, config: ModelConfig) -> TopK:
+    return (TopK if config.budget is None else Budget)(schema, config)

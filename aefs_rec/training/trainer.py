@@ -1,0 +1,261 @@
+"""A whole run: epochs, validation, the best model, checkpoints and the closing figures."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, count, islice, repeat
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from aefs_rec.config.training import TrainConfig
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.dense_optimizer import DenseOptimizer
+from aefs_rec.distributed.process import TERMINATED, on_sigterm
+from aefs_rec.embedding.lookup import Batch
+from aefs_rec.embedding.vectors import Vectors
+from aefs_rec.features.block import Block
+from aefs_rec.metrics import Quality, Selection, paper_savings
+from aefs_rec.selection.base import Choice, Clock, summed_log_loss
+from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.training.checkpoint import Checkpoints
+from aefs_rec.training.evaluate import evaluate
+from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.progress import Monitor, Progress, measure_footprints, traced
+from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.warm_start import warm_start
+
+logger = logging.getLogger(__name__)
+
+
+class _Stop(Exception):
+    """Raised on all ranks at the same point, after SIGTERM reached any of them."""
+
+
+def _steps_per_epoch(data: Prepared, settings: TrainConfig) -> int:
+    assert settings.batch_size is not None
+    return math.ceil(data.rows["train"] / settings.batch_size)
+
+
+def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iterator[Block]:
+    """This rank's share of every batch from `first_step` on, epoch after epoch."""
+    settings, world = pipeline.config.train, pipeline.world
+    assert settings.batch_size is not None
+    first_epoch, done = divmod(first_step, _steps_per_epoch(data, settings))
+    for epoch in count(first_epoch):
+        for block in data.batches(
+            "train",
+            settings.batch_size,
+            rank=world.rank,
+            world_size=world.size,
+            shuffle_seed=settings.seed << 20 | epoch,
+            start_row=done * settings.batch_size if epoch == first_epoch else 0,
+        ):
+            # The optimizers' settings are for weights of about 1, whatever unit the user's are in.
+            weights = None if block.weights is None else block.weights / data.mean_weight
+            yield replace(block, weights=weights)
+
+
+class Trainer:
+    """Every rank runs the same trainer, and takes the same decisions."""
+
+    def __init__(self, pipeline: Pipeline, data: Prepared, folder: RunFolder) -> None:
+        self.pipeline, self.data, self.folder = pipeline, data, folder
+        self.settings = settings = pipeline.config.train
+        per_epoch = _steps_per_epoch(data, settings)
+        self.last_step = min(settings.epochs * per_epoch, settings.max_steps or 2**63)
+        identity = pipeline.world.on_first(folder.identity)
+        self.checkpoints = Checkpoints(folder.checkpoints, pipeline.world, identity)
+        self.models = Checkpoints(folder.models, pipeline.world, identity)
+        self.progress = Progress(planned_steps=self.last_step)
+        self._saved_step: int | None = None
+        self._saved_best: int | None = None
+        alternates = pipeline.method.selector is not None
+        self._alternation = Alternation(pipeline, data) if alternates else None
+        pipeline.method.start_from(data.positive_rate)
+        self._resume()
+        pipeline.method.clock = Clock(
+            self.progress.step, per_epoch, self.progress.planned_steps, settings.seed
+        )
+
+    def run(self) -> dict[str, Any]:
+        """Train to the end, and return the metrics of the best model. SIGTERM saves and exits."""
+        progress = self.progress
+        with on_sigterm(lambda: setattr(self.pipeline, "stop_requested", True)):
+            try:
+                with Monitor(self.folder, self.pipeline.world, progress, self.last_step) as monitor:
+                    self._train(monitor)
+                self._checkpoint()
+                assert progress.best is not None
+                self.models.load(progress.best.step, self.pipeline.model_state())
+                return self._metrics(*self._evaluate("test"))
+            except _Stop:
+                self._checkpoint()
+                logger.warning("Stopped and saved at step %d. Run again to resume.", progress.step)
+                raise SystemExit(TERMINATED) from None
+
+    def _train(self, monitor: Monitor) -> None:
+        progress = self.progress
+        self._validate_if_due(monitor)  # a stop may have cut it short
+        if self._finished():
+            return
+        blocks = training_blocks(self.data, self.pipeline, progress.step)
+        steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
+        started = time.perf_counter()
+        for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline.world):
+            if self._alternation:
+                self._alternation.after_step()
+            progress.add(step, time.perf_counter() - started)
+            monitor.stepped(step)
+            if step.stop_requests:
+                raise _Stop
+            self._validate_if_due(monitor)
+            if self._finished():
+                return
+            if progress.step % self.settings.checkpoint_every == 0:
+                self._checkpoint()
+            started = time.perf_counter()
+
+    def _finished(self) -> bool:
+        progress = self.progress
+        return progress.step >= self.last_step or progress.out_of_patience(self.settings.patience)
+
+    def _validation_due(self) -> bool:
+        method, step = self.pipeline.method, self.progress.step
+        times, per_epoch = self.settings.validations_per_epoch, method.clock.steps_per_epoch
+        on_schedule = step * times // per_epoch > (step - 1) * times // per_epoch
+        return step >= self.last_step or (on_schedule and step > method.warmup_steps)
+
+    def _validate_if_due(self, monitor: Monitor) -> None:
+        progress = self.progress
+        if progress.validated or not self._validation_due():
+            return
+        with self.pipeline.optimizer.averaged():
+            progress.add_validation(self._evaluate("valid")[0])
+            if progress.best is progress.validations[-1]:
+                self.models.save(progress.step, self.pipeline.model_state())
+                # The last checkpoint's best model stays until a later checkpoint replaces it.
+                self.models.keep_only([progress.step, self._saved_best])
+        monitor.validated()
+
+    def _evaluate(self, split: str) -> tuple[Quality, Selection]:
+        world = self.pipeline.world
+        rows = SCORING_ROWS * world.size
+        blocks = self.data.batches(split, rows, rank=world.rank, world_size=world.size)
+        if self._alternation and split == "valid":
+            blocks = self._alternation.unseen_blocks()
+
+        def stop_if_asked() -> None:
+            if world.anywhere(self.pipeline.stop_requested):
+                raise _Stop
+
+        calibrate = split == "valid" and self.settings.calibrate
+        return evaluate(self.pipeline, blocks, calibrate, stop_if_asked)
+
+    def _training_state(self) -> dict[str, Any]:
+        return self.pipeline.model_state() | {
+            "table_optimizer": self.pipeline.tables.optimizer_state(),
+            "dense_optimizer": self.pipeline.optimizer.state(),
+            "selector_optimizer": self._alternation.optimizer.state() if self._alternation else {},
+        }
+
+    def _checkpoint(self) -> None:
+        if (step := self.progress.step) != self._saved_step:
+            self.checkpoints.save(step, self._training_state(), msgspec.json.encode(self.progress))
+            self._discard_all_but_checkpoint()
+
+    def _resume(self) -> None:
+        if (step := self.checkpoints.latest()) is not None:
+            notes = self.checkpoints.load(step, self._training_state())
+            self.progress = msgspec.json.decode(notes, type=Progress)
+            # The count behind Adam's bias correction is not in the state that TorchRec hands out.
+            self.pipeline.tables.sharded.fused_optimizer.set_optimizer_step(step)
+            if (best := self.progress.best) is not None:
+                self.models.check(best.step)
+            logger.info("Resuming %s from step %d.", self.folder.path, step)
+        elif self.settings.warm_start:
+            warm_start(self.pipeline, self.data.encoder, RunFolder(Path(self.settings.warm_start)))
+        self._discard_all_but_checkpoint()
+
+    def _discard_all_but_checkpoint(self) -> None:
+        best = self.progress.best
+        self._saved_step, self._saved_best = self.progress.step, best.step if best else None
+        self.checkpoints.keep_only([self._saved_step])
+        self.models.keep_only([self._saved_best])
+
+    def _metrics(self, test: Quality, selection: Selection) -> dict[str, Any]:
+        progress, pipeline = self.progress, self.pipeline
+        assert progress.best is not None
+        return {
+            "world_size": pipeline.world.size,
+            "device": pipeline.world.device.type,
+            "steps": progress.step,
+            "best_step": progress.best.step,
+            "samples": progress.samples,
+            "samples_per_second": progress.samples / progress.seconds,
+            "data": {"rows": self.data.rows, "table_rows": self.data.schema.total_rows},
+            "valid": progress.best.valid,
+            "test": test,
+            "cost": paper_savings(selection, pipeline.tables.widths)
+            | {
+                "main_ids_per_step": progress.main_ids / progress.step,
+                "main_rows_per_step": progress.main_rows / progress.step,
+                "all_rows_per_step": progress.all_rows / progress.step,
+                "bytes_per_step": progress.bytes_sent / progress.step,
+            },
+            "memory": measure_footprints(pipeline),
+            "selection": selection,
+            "validations": progress.validations,
+        }
+
+
+INTERVAL = 10
+
+
+class Alternation:
+    """After each tenth step, the selector alone takes an Adam step on the next validation batch.
+
+    It gets half of the validation rows. It can memorise them, so the other half judges the model.
+    """
+
+    def __init__(self, pipeline: Pipeline, data: Prepared) -> None:
+        self._pipeline, self._data = pipeline, data
+        selector = pipeline.method.selector
+        settings = msgspec.structs.replace(pipeline.config.train, averaging=0.0)
+        assert selector is not None and settings.batch_size is not None
+        self._weights = list(selector.parameters())
+        self.optimizer = DenseOptimizer(selector, settings, pipeline.world)
+        half = data.rows["valid"] // 2
+        self._size = min(settings.batch_size, half)
+        self._own_batches = half // self._size
+        self._batches: Iterator[tuple[Batch, Vectors]] | None = None
+
+    def unseen_blocks(self) -> Iterator[Block]:
+        return self._blocks(self._own_batches)
+
+    def after_step(self) -> None:
+        method = self._pipeline.method
+        turns, since = divmod(method.clock.step - method.warmup_steps, INTERVAL)
+        if turns < 1 or since:
+            return
+        if self._batches is None:
+            firsts = chain([(turns - 1) % self._own_batches], repeat(0))
+            passes = (islice(self._blocks(first), self._own_batches - first) for first in firsts)
+            self._batches = self._pipeline.vectors(chain.from_iterable(passes))
+        batch, main = next(self._batches)
+        logits, _ = method(batch, Choice(None), main, None)
+        for weight in self._weights:
+            weight.grad = None  # what the training batches left
+        loss = summed_log_loss(logits, batch)
+        loss.backward(inputs=self._weights)
+        self.optimizer.reduce(loss.detach().view(1))
+        self.optimizer.step(turns)
+
+    def _blocks(self, first: int) -> Iterator[Block]:
+        """In one fixed shuffle, since a validation file may be sorted."""
+        world = self._pipeline.world
+        share: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "shuffle_seed": 0}
+        return self._data.batches("valid", self._size, start_row=first * self._size, **share)
