@@ -17,8 +17,7 @@ from aefs_rec.distributed.planner import JointTable, meta_collections
 from aefs_rec.distributed.store import FEWEST_ROWS, Fetch, ShardedRows
 from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.features.block import Block, ranges
-from aefs_rec.features.limits import MAX_TABLE_ROWS
-from aefs_rec.features.schema import Field, Schema
+from aefs_rec.features.schema import MAX_TABLE_ROWS, Field, Schema
 from aefs_rec.selection.aefs import Adaptive
 from aefs_rec.selection.base import Clock
 from aefs_rec.training.loader import Loaded, Loader

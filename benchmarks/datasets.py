@@ -10,9 +10,8 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from aefs_rec.config.data import DataConfig, FieldConfig
-from aefs_rec.data.cache import cached_files
-from aefs_rec.data.prepare import cache_folder
-from aefs_rec.data.splits import SPLITS
+from aefs_rec.data.prepare import SPLITS, cache_folder
+from aefs_rec.data.prepared import cached_files
 from aefs_rec.data.synthetic import SyntheticLog
 
 SYNTHETIC = {

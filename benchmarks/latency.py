@@ -24,9 +24,8 @@ from aefs_rec.config.commands import Dtype
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.process import keep_freed_memory
-from aefs_rec.features.encoder import Encoder
+from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.features.initial_rows import InitialRows
-from aefs_rec.features.recipe import Recipe
 from aefs_rec.features.stacked import StackedEncoder
 from aefs_rec.features.vocabulary import Counts, Vocabulary
 from aefs_rec.serving import bundle

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from aefs_rec.data.stream import encode_files
+from aefs_rec.data.source import encode_files
 from aefs_rec.metrics import sigmoid
 from aefs_rec.training import checkpoint_files
 from aefs_rec.training.evaluate import TrainedRun

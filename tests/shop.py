@@ -80,7 +80,7 @@ def train(world, settings, run):
     """Returns the scores that the sharded model gives the new rows."""
     from contextlib import closing
 
-    from aefs_rec.data.stream import encode_files
+    from aefs_rec.data.source import encode_files
     from aefs_rec.metrics import sigmoid
     from aefs_rec.training.evaluate import TrainedRun
     from aefs_rec.training.job import load_data, train_on

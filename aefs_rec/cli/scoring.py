@@ -92,7 +92,7 @@ class EvaluateFlags(ScoringFlags):
 
 def evaluate_command(arguments: list[str]) -> None:
     flags = parse("evaluate", EvaluateFlags, arguments)
-    from aefs_rec.data.stream import encode_files
+    from aefs_rec.data.source import encode_files
 
     with open_model(flags.model) as (encoder, model):
         blocks = encode_files(flags.data, encoder, labelled=True, format=flags.format)

@@ -35,7 +35,7 @@ class InitFlags(msgspec.Struct):
 
 def init_command(arguments: list[str]) -> None:
     flags = parse("init", InitFlags, arguments)
-    from aefs_rec.data.draft import draft_config
+    from aefs_rec.data.infer_config import draft_config
 
     label, format = flags.label or flags.data.label, flags.format or flags.data.format
     data = replace(flags.data, path=flags.path, label=label, format=format)

@@ -17,8 +17,7 @@ from aefs_rec.compare.results import Difference, Model, Results, Trial, differen
 from aefs_rec.compare.verdict import decide
 from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.run import Config
-from aefs_rec.data.prepared import Prepared
-from aefs_rec.data.subset import FieldSubset
+from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError

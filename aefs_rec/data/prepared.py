@@ -1,19 +1,198 @@
-"""A prepared data set, and its batches."""
+"""Prepared data sets: their cache, their rows on disk, and their batches."""
 
-from collections.abc import Iterator
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
-from aefs_rec.data.cache import mark_used
-from aefs_rec.data.permutation import permute
-from aefs_rec.data.store import RowStore, record_type
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, ranges
 from aefs_rec.features.encoder import Encoder
+from aefs_rec.features.vocabulary import mix
+
+T = TypeVar("T")
+
+_NAME_LENGTH = 24
+_KEPT_SECONDS = 30 * 24 * 3600
+
+
+def cached(
+    root: Path, identity: bytes, write: Callable[[Path], None], load: Callable[[Path], T]
+) -> T:
+    """`load` the entry for `identity`. If that fails, `write` the entry first."""
+    folder = root / hashlib.sha256(identity).hexdigest()[:_NAME_LENGTH]
+    mark_used(folder)
+    with suppress(UserError, OSError):
+        return load(folder)
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _remove_unused(root)
+        with FileLock(folder.with_suffix(".lock"), mode=0o600):
+            with suppress(UserError, OSError):  # The process that held the lock may have built it.
+                return load(folder)
+            _build(folder, write)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write prepared data to {root}: {error}. Set data.cache to another folder."
+        ) from error
+    return load(folder)
+
+
+def cached_files(
+    root: Path, identity: bytes, write: Callable[[Path], None], names: Sequence[str]
+) -> list[str]:
+    """The paths of the files that `write` makes."""
+
+    def paths(folder: Path) -> list[str]:
+        return [str((folder / name).resolve(strict=True)) for name in names]
+
+    return cached(root, identity, write, paths)
+
+
+def mark_used(folder: Path) -> None:
+    with suppress(OSError):  # A read-only cache still serves.
+        os.utime(folder)
+
+
+def _build(folder: Path, write: Callable[[Path], None]) -> None:
+    _remove(folder)
+    partial = folder.with_suffix(".partial")
+    try:
+        partial.mkdir(mode=0o700)
+        write(partial)
+        for path in partial.iterdir():
+            path.chmod(0o600)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _remove_unused(root: Path) -> None:
+    """Old entries, and what killed builds left. A running build holds its lock."""
+    for lock in root.glob("[0-9a-f]" * _NAME_LENGTH + ".lock"):
+        folder = lock.with_suffix("")
+        if not _recently_used(folder):
+            with suppress(OSError), FileLock(lock, timeout=0, mode=0o600):
+                if not _recently_used(folder):
+                    _remove(folder)
+                    lock.unlink()
+
+
+def _recently_used(folder: Path) -> bool:
+    try:
+        return time.time() - folder.stat().st_mtime < _KEPT_SECONDS
+    except FileNotFoundError:
+        return False
+
+
+def _remove(folder: Path) -> None:
+    for path in (folder, folder.with_suffix(".partial")):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+_ROUNDS = 6
+
+
+def permute(indices: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
+    """Where the shuffle of `range(size)` sends each of `indices`.
+
+    Each round is a bijection on the next power of two. Results outside the range go round again.
+    """
+    bits = max((size - 1).bit_length(), 2)
+    mask, shift = np.uint64(2**bits - 1), np.uint64((bits + 1) // 2)
+    keys = mix(mix(np.array([seed % 2**64], np.uint64)) + np.arange(2 * _ROUNDS, dtype=np.uint64))
+    result = indices.astype(np.uint64)
+    outside = np.arange(len(result))
+    while len(outside):
+        moved = result[outside]
+        for factor, offset in keys.reshape(-1, 2):
+            moved = (moved * (factor | np.uint64(1)) + offset) & mask
+            moved ^= moved >> shift
+        result[outside] = moved
+        outside = outside[moved >= size]
+    return result.astype(np.int64)
+
+
+def record_type(encoder: Encoder) -> np.dtype:
+    """One row: the arrays of a `Block`, and where its lists start in the second file."""
+    count = encoder.schema.count
+    sparse, dense, multi = count("sparse"), count("dense"), count("multi")
+    parts: list[tuple] = [
+        ("ids", "<i4", (sparse + dense,)),
+        ("values", "<f4", (dense,)),
+        ("list_lengths", "<i4", (multi,)),
+        ("list_scales", "<f4", (multi,)),
+        ("labels", "<f4"),
+    ]
+    parts += [("weights", "<f4")] if encoder.recipe.weight else []
+    parts += [("users", "<i8")] if encoder.recipe.user else []
+    parts += [("list_start", "<i8")] if multi else []
+    return np.dtype(parts)
+
+
+class RowStore:
+    def __init__(self, stem: Path, record: np.dtype) -> None:
+        self.record = record
+        self.paths = stem.with_suffix(".rows"), stem.with_suffix(".lists")
+        self._arrays = [name for name in record.names or () if name != "list_start"]
+        self._has_lists = "list_start" in (record.names or ())
+
+    def append(self, block: Block) -> tuple[NDArray, NDArray]:
+        """Returns what was written to each file."""
+        records = np.empty(len(block), self.record)
+        for name in self._arrays:
+            records[name] = getattr(block, name)
+        with self.paths[0].open("ab") as rows, self.paths[1].open("ab") as lists:
+            if self._has_lists:
+                records["list_start"] = lists.tell() // 4 + block.list_offsets[:-1]
+            written = records.view(np.uint8), block.list_ids.view(np.uint8)
+            rows.write(written[0].data)
+            lists.write(written[1].data)
+        return written
+
+    def read(self, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> Block:
+        """The given runs of rows, none of them empty, end to end."""
+        records = _read_runs(self.paths[0], self.record, starts, lengths)
+        arrays = {name: records[name].copy() for name in self._arrays}
+        list_ids = np.zeros(0, np.int32)
+        if self._has_lists and len(records):
+            firsts = np.cumsum(lengths) - lengths
+            counts = np.add.reduceat(arrays["list_lengths"].sum(axis=1), firsts)
+            list_ids = _read_runs(
+                self.paths[1], list_ids.dtype, records["list_start"][firsts], counts
+            )
+        return Block(list_ids=list_ids, **arrays)
+
+    def delete(self) -> None:
+        for path in self.paths:
+            path.unlink()
+
+
+def _read_runs(path: Path, item: np.dtype, starts: NDArray, lengths: NDArray) -> NDArray:
+    result = np.empty(lengths.sum(), item)
+    target, done = result.view(np.uint8).data, 0
+    offsets, sizes = (starts * item.itemsize).tolist(), (lengths * item.itemsize).tolist()
+    try:
+        with path.open("rb", buffering=0) as file:
+            descriptor = file.fileno()
+            for offset, size in zip(offsets, sizes, strict=True):
+                if os.preadv(descriptor, [target[done : done + size]], offset) != size:
+                    raise OSError("it is too short")
+                done += size
+    except OSError as error:
+        raise UserError(f"The prepared data in {path} is damaged ({error}). Run again.") from error
+    return result
+
 
 MANIFEST = "manifest.json"
 _READ_BYTES = 4 * 2**20
@@ -104,3 +283,31 @@ def _shuffle_runs(
     full = pages < rows // page  # A last, short page stays last.
     pages[full] = permute(pages[full], rows // page, seed)
     return pages * page + low % page, high - low
+
+
+class FieldSubset(Prepared):
+    def __init__(self, whole: Prepared, names: Collection[str]) -> None:
+        vars(self).update(vars(whole))
+        self.encoder = whole.encoder.only(names)
+        self.schema = self.encoder.schema
+        identity = msgspec.json.encode([whole.fingerprint, self.schema.names])
+        self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
+        self.assumptions = []
+        self._whole = whole
+        kept = np.array([name in names for name in whole.schema.names])
+        self._singles, self._lists = np.split(kept, [len(kept) - whole.schema.count("multi")])
+        self._dense = self._singles[whole.schema.count("sparse") :]
+
+    def batches(self, *arguments: Any, **options: Any) -> Iterator[Block]:
+        return map(self._narrow, self._whole.batches(*arguments, **options))
+
+    def _narrow(self, block: Block) -> Block:
+        in_kept_list = np.tile(self._lists, len(block)).repeat(block.list_lengths.ravel())
+        return replace(
+            block,
+            ids=block.ids.compress(self._singles, axis=1),
+            values=block.values.compress(self._dense, axis=1),
+            list_lengths=block.list_lengths.compress(self._lists, axis=1),
+            list_ids=block.list_ids[in_kept_list],
+            list_scales=block.list_scales.compress(self._lists, axis=1),
+        )

@@ -1,8 +1,11 @@
 """The rows at one location, table by table, with every fault traced to its file and row."""
 
 import logging
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice
@@ -11,19 +14,44 @@ from typing import Self, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from aefs_rec.config.data import Format
-from aefs_rec.data.delimited import read_delimited
-from aefs_rec.data.files import File, find_files
-from aefs_rec.data.formats import RAW_FORMATS
-from aefs_rec.data.movielens import SIDE_FILES, find_ratings, read_movielens
-from aefs_rec.data.piece import Piece
-from aefs_rec.data.threads import map_in_order
+from aefs_rec.data.readers import (
+    RAW_FORMATS,
+    SIDE_FILES,
+    File,
+    Piece,
+    find_files,
+    find_ratings,
+    read_delimited,
+    read_movielens,
+)
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import RowError, without_dictionaries
-from aefs_rec.features.recipe import Dialect, Purpose, Recipe
+from aefs_rec.features.block import Block
+from aefs_rec.features.cells import RowError, find_columns, without_dictionaries
+from aefs_rec.features.encoder import Dialect, Encoder, Purpose, Recipe
 
+T = TypeVar("T")
 R = TypeVar("R")
+
+_MAX_THREADS = 6  # Each holds a piece of input and its parsed form.
+
+
+def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map`, a few items ahead of the consumer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MAX_THREADS)
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
 Select = Callable[[Sequence[str]], dict[str, int]]
 _Part = tuple[File, Piece]
 
@@ -209,3 +237,31 @@ def _with_partitions(table: pa.Table, file: File) -> pa.Table:
             column = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int32), [value])
             table = table.append_column(key, column)
     return table
+
+
+def encode_files(
+    path: str, encoder: Encoder, *, labelled: bool, format: Format | None = None
+) -> Iterator[Block]:
+    """Every row at `path`, in order. Unless `labelled`, any label column is left unread."""
+    purpose: Purpose = "evaluate" if labelled else "predict"
+    return _source(path, encoder, format).clean(encoder.recipe, purpose, encoder.encode_clean)
+
+
+def encode_and_keep(
+    path: str, encoder: Encoder, keep: Sequence[str], format: Format | None = None
+) -> Iterator[tuple[Block, pa.Table]]:
+    """Unlabelled blocks, each with the columns in `keep` as the file has them."""
+
+    def select(names: Sequence[str]) -> dict[str, int]:
+        return find_columns(names, keep) | encoder.recipe.find(names, "predict")
+
+    def work(table: pa.Table, file: File) -> tuple[Block, pa.Table]:
+        kept = {name: table[at] for name, at in find_columns(table.column_names, keep).items()}
+        return encoder.encode(table), pa.table(kept)
+
+    return _source(path, encoder, format).map(work, labelled=False, select=select)
+
+
+def _source(path: str, encoder: Encoder, format: Format | None) -> Source:
+    dialect = encoder.recipe.dialect
+    return Source.at(path, replace(dialect, format=format or dialect.format))

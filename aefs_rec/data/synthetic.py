@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig
-from aefs_rec.data.cache import cached_files
-from aefs_rec.data.splits import SPLITS
+from aefs_rec.data.prepare import SPLITS
+from aefs_rec.data.prepared import cached_files
 
 LABEL = "click"
 CONTEXT = "context"

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from aefs_rec.config.commands import Dtype, ExportOptions
 from aefs_rec.data.prepared import Prepared
-from aefs_rec.data.stream import encode_files
+from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.export.catalogue import collect, id_columns
 from aefs_rec.export.onnx_graph import require_onnx, write_onnx

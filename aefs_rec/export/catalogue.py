@@ -13,16 +13,14 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig, FieldConfig, Side
-from aefs_rec.data.settings import open_source, with_format_defaults
-from aefs_rec.data.splits import Splitter
+from aefs_rec.data.infer_config import open_source, with_format_defaults
+from aefs_rec.data.prepare import Splitter
 from aefs_rec.errors import UserError
-from aefs_rec.features.assembly import assemble, concatenate
-from aefs_rec.features.block import Block
-from aefs_rec.features.cells import is_empty
-from aefs_rec.features.columns import ITEM_NAMES, USER_NAMES, fold
+from aefs_rec.features.block import Block, assemble, concatenate
+from aefs_rec.features.cells import ITEM_NAMES, USER_NAMES, fold, is_empty
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.hashing import hash_tokens, mix
 from aefs_rec.features.schema import Schema
+from aefs_rec.features.vocabulary import hash_tokens, mix
 from aefs_rec.serving.recommend import Catalogue, Entities, some_fields
 
 Keys = NDArray[np.uint64]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.errors import UserError
-from aefs_rec.features.assembly import assemble
+from aefs_rec.features.block import assemble
 from aefs_rec.selection.top_k import TopK
 from aefs_rec.serving.bundle import ONNX
 from aefs_rec.serving.scorer import Scorer, graph_inputs

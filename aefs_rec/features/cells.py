@@ -1,11 +1,15 @@
-"""Cells as tokens or numbers, the same whichever type or spelling a file gave them.
+"""Columns found by name, and their cells as tokens, numbers, labels or times.
 
-Every rule runs on a column's distinct values, which are far fewer than its rows.
+A value is the same whichever type or spelling a file gave it. Every rule runs on a column's
+distinct values, which are far fewer than its rows.
 """
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from difflib import get_close_matches
 from typing import Self
 
 import numpy as np
@@ -14,6 +18,45 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
+
+USER_NAMES = ("user", "user_id", "userid", "uid")
+ITEM_NAMES = ("item", "item_id", "itemid")
+"""Folded names by which a column of ids is recognised."""
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
+
+
+def name_some(names: Sequence[str], most: int = 12) -> str:
+    """The first names of a list, for a message."""
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:most])
+    return shown[:1000] + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def find_columns(
+    names: Sequence[str], required: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, int]:
+    """The position in `names` of each wanted column that is there."""
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        positions.setdefault(fold(name), []).append(position)
+    found = {}
+    for name in (*required, *optional):
+        alike = positions.get(fold(name), [])
+        matches = [at for at in alike if names[at].strip() == name.strip()] or alike
+        if len(matches) > 1:
+            raise UserError(f"{len(matches)} columns are named {name!r}; rename all but one.")
+        if matches:
+            found[name] = matches[0]
+        elif name in required:
+            close = get_close_matches(name, [other for other in names if other not in required], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            if not close and sum(not other.strip() for other in names) > 1:
+                hint = " The first line must name the columns: is there a title above them?"
+            raise UserError(f"no column {name!r}. The columns are: {name_some(names)}.{hint}")
+    return found
+
 
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
 _SPREADSHEET_ERROR = r"#(n/a|name\?|(div/0|value|ref|num|null|spill|calc|error)!)"
@@ -225,3 +268,53 @@ def _respell(token: str) -> str | None:
     if abs(number) > 2**53:
         return None
     return str(int(number)) if number.is_integer() else token
+
+
+def read_label_numbers(cells: Cells, decimal: str) -> NDArray[np.float64]:
+    """A number for each distinct value."""
+    numbers = cells.numbers(decimal)
+    cells.refuse(np.isnan(numbers), "but every row needs a label.")
+    return numbers
+
+
+def read_labels(cells: Cells, threshold: float | None, decimal: str) -> NDArray[np.int8]:
+    """1 for a positive row. A negative one keeps its 0 or -1, so that a mix can be refused."""
+    numbers = read_label_numbers(cells, decimal)
+    if threshold is not None:
+        return (numbers > threshold).astype(np.int8)[cells.indices]
+    cells.refuse(
+        ~np.isin(numbers, (-1, 0, 1)),
+        "but labels are 0/1, -1/1 or true/false. To count the numbers above some value "
+        "as positive, set data.label_threshold.",
+    )
+    return numbers[cells.indices].astype(np.int8)
+
+
+def read_weights(cells: Cells, decimal: str) -> NDArray[np.float32]:
+    numbers = cells.numbers(decimal)
+    cells.refuse(~((numbers >= 0) & (numbers <= 1e12)), "but a weight is from 0 to 1e12.")
+    return numbers[cells.indices].astype(np.float32)
+
+
+def read_times(cells: Cells, decimal: str) -> NDArray[np.float64]:
+    """Numbers as they are; dates and times as Unix seconds, in UTC unless they name a zone."""
+    type = cells.values.type
+    if pa.types.is_timestamp(type) or pa.types.is_date(type):
+        micros = cells.values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+        times = micros.to_numpy(zero_copy_only=False) / 1e6
+    elif matches(text := cells.text(), rf"{NUMBER}|\d+,\d+|").all():
+        times = cells.numbers(decimal)
+    else:
+        times = np.array([_seconds(value) for value in text.to_pylist()])
+    cells.refuse(
+        ~np.isfinite(times), "but a time is a number or an ISO date such as 2024-03-31 18:05."
+    )
+    return times[cells.indices]
+
+
+def _seconds(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+    except ValueError:
+        return float(text) if text.isdecimal() else np.nan
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

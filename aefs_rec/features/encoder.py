@@ -1,26 +1,109 @@
-"""Raw rows to ids: the recipe, and all that was fitted on the training rows."""
+"""Raw rows to ids: the recipe, and all that is fitted on the training rows."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from aefs_rec.config.data import FieldConfig, Kind
+from aefs_rec.config.data import FieldConfig, Format, Kind
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, interleave
-from aefs_rec.features.cells import is_empty, whole
-from aefs_rec.features.dense import FittedTransform
-from aefs_rec.features.limits import MAX_FIELDS, MAX_TABLE_ROWS
-from aefs_rec.features.multi_value import keep_values, list_lengths, list_places
-from aefs_rec.features.recipe import Recipe
-from aefs_rec.features.schema import Field, Schema
-from aefs_rec.features.vocabulary import Hashed, Vocabulary
+from aefs_rec.features.cells import (
+    Cells,
+    find_columns,
+    is_empty,
+    read_labels,
+    read_times,
+    read_weights,
+    whole,
+)
+from aefs_rec.features.multi_value import keep_values, list_lengths, list_places, read_lists
+from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Schema
+from aefs_rec.features.transforms import FittedTransform, log_squared_tokens
+from aefs_rec.features.vocabulary import Counts, Hashed, TokenCounter, Vocabulary, hash_tokens
+
+Purpose = Literal["train", "evaluate", "predict"]
+
+
+class Dialect(Struct, frozen=True):
+    """How the files are written."""
+
+    format: Format | None = None
+    separator: str | None = None
+    encoding: str = "utf-8"
+    decimal: str = "."
+
+
+class Recipe(Struct, frozen=True):
+    """What is known before anything is fitted, and the cleaning that follows from it.
+
+    A clean batch has one column for each field, named by its position: tokens as a dictionary
+    array, numbers as float64, lists as lists of tokens. Then come those of `label`, `weight`,
+    `user` and `time` that apply.
+    """
+
+    fields: tuple[FieldConfig, ...]
+    label: str
+    label_threshold: float | None = None
+    weight: str | None = None
+    user: str | None = None
+    time: str | None = None
+    dialect: Dialect = Dialect()
+
+    def find(self, names: Sequence[str], purpose: Purpose) -> dict[str, int]:
+        """The positions of the columns that `purpose` reads."""
+        required, optional = {
+            "train": ([self.label, self.weight, self.user, self.time], []),
+            # Weights often undo a sampling of the training rows only.
+            "evaluate": ([self.label, self.user], [self.weight]),
+            "predict": ([], []),
+        }[purpose]
+        required += [name for field in self.fields for name in field.sources]
+        return find_columns(names, [n for n in required if n], [n for n in optional if n])
+
+    def clean(self, table: pa.Table, purpose: Purpose) -> pa.RecordBatch:
+        columns = {name: table[at] for name, at in self.find(table.column_names, purpose).items()}
+        decimal = self.dialect.decimal
+
+        def cells(name: str) -> Cells:
+            return Cells.of(name, columns[name])
+
+        clean: dict[str, np.ndarray | pa.Array] = {}
+        if purpose != "predict":
+            clean["label"] = read_labels(cells(self.label), self.label_threshold, decimal)
+            if self.weight in columns:
+                clean["weight"] = read_weights(cells(self.weight), decimal)
+            elif self.weight:
+                clean["weight"] = np.ones(len(table), np.float32)
+            if self.user:
+                users = cells(self.user)
+                clean["user"] = hash_tokens(users.tokens()).view(np.int64)[users.indices]
+        if purpose == "train" and self.time:
+            clean["time"] = read_times(cells(self.time), decimal)
+        for position, field in enumerate(self.fields):
+            if field.kind == "multi":
+                clean[str(position)] = read_lists(field, [columns[n] for n in field.sources])
+            else:
+                clean[str(position)] = _read_single(field, cells(field.sources[0]), decimal)
+        return pa.record_batch(clean)
+
+
+def _read_single(field: FieldConfig, cells: Cells, decimal: str) -> pa.Array:
+    if field.kind == "sparse":
+        return cells.spread(cells.tokens())
+    if field.transform == "log_squared":
+        return cells.spread(log_squared_tokens(cells.numbers(decimal)))
+    return pa.array(cells.numbers(decimal)[cells.indices])
+
 
 FORMAT_VERSION = 1
 _COMBINER_POWERS = {"sum": 0.0, "sqrtn": -0.5, "mean": -1.0}
@@ -197,3 +280,74 @@ def _check_schema(schema: Schema) -> None:
             f"The tables have {schema.total_rows:,} rows in all, over the limit of "
             f"{MAX_TABLE_ROWS:,}. Raise data.min_count or lower hash_rows."
         )
+
+
+@dataclass
+class Summary:
+    """What fitting needs from one batch."""
+
+    counts: list[tuple[str, Counts]] = dataclasses.field(default_factory=list)
+    numbers: dict[str, NDArray[np.float64]] = dataclasses.field(default_factory=dict)
+    longest: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+def summarise(
+    recipe: Recipe, batch: pa.RecordBatch, training: NDArray[np.bool_], sampled: NDArray[np.bool_]
+) -> Summary:
+    """Tokens are counted on all `training` rows; numbers are kept from the `sampled` ones."""
+    summary = Summary()
+    held_out = np.flatnonzero(~training)
+    for position, config in enumerate(recipe.fields):
+        column = batch[str(position)]
+        if not config.has_tokens:
+            summary.numbers[config.name] = column.to_numpy()[training & sampled]
+            continue
+        skipped = held_out
+        if config.kind == "multi":
+            lengths = list_lengths(column)
+            summary.longest[config.name] = int(lengths[training].max(initial=1))
+            column, skipped = column.values, np.flatnonzero(np.repeat(~training, lengths))
+        if config.hash_rows:
+            continue
+        tokens, indices = column.dictionary, column.indices.to_numpy()
+        # Few rows are held out, so subtracting them is cheaper than selecting the others.
+        counts = np.bincount(indices, minlength=len(tokens))
+        counts -= np.bincount(indices.take(skipped), minlength=len(tokens))
+        if config.kind == "multi":
+            counts[is_empty(tokens)] = 0
+        summary.counts.append((config.table_name, Counts.of(tokens, counts)))
+    return summary
+
+
+def fit_encoder(
+    recipe: Recipe, summaries: Iterable[Summary], earlier: Encoder | None = None
+) -> Encoder:
+    """A field that `earlier` has too keeps its tokens, its transform and its slots."""
+    counters: dict[str, TokenCounter] = defaultdict(TokenCounter)
+    samples: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
+    longest: dict[str, int] = defaultdict(int)
+    for summary in summaries:
+        for table, counts in summary.counts:
+            counters[table].add(counts)
+        for name, numbers in summary.numbers.items():
+            samples[name].append(numbers)
+        for name, length in summary.longest.items():
+            longest[name] = max(longest[name], length)
+
+    vocabularies, transforms, slots = {}, {}, {}
+    for config in recipe.fields:
+        name, table = config.name, config.table_name
+        if table in counters:
+            kept = earlier.vocabularies.get(table) if earlier else None
+            vocabularies[table] = counters.pop(table).vocabulary(config.min_count or 1, kept)
+        if name in samples:
+            transforms[name] = FittedTransform.fit(config, np.concatenate(samples[name]))
+        if config.combiner == "normal":
+            grouped = len(config.columns) > 1
+            slots[name] = longest[name] if grouped else config.max_length or longest[name]
+        if earlier and config in earlier.recipe.fields:
+            if name in transforms:
+                transforms[name] = earlier.transforms[name]
+            if name in slots:
+                slots[name] = earlier.slots[name]
+    return Encoder(recipe, vocabularies, transforms, slots)

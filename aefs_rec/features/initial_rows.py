@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from aefs_rec.features.hashing import GOLDEN, mix
+from aefs_rec.features.vocabulary import GOLDEN, mix
 
 
 class InitialRows(Struct, frozen=True):

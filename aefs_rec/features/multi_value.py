@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import ranges
-from aefs_rec.features.cells import Cells, RowError, is_empty, is_list, matches, whole
-from aefs_rec.features.columns import find_columns
-from aefs_rec.features.limits import MAX_FIELDS, MAX_LIST_LENGTH
+from aefs_rec.features.cells import Cells, RowError, find_columns, is_empty, is_list, matches, whole
+from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH
 
 BRACKETED = r"\[.*\]"
 """How JSON, Python and NumPy write a list into a text cell."""

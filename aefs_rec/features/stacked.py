@@ -15,12 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
-from aefs_rec.features.assembly import assemble
-from aefs_rec.features.block import Block
+from aefs_rec.features.block import Block, assemble
 from aefs_rec.features.cells import Cells, plain_token
-from aefs_rec.features.dense import log_squared_tokens
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.hashing import hash_token, hash_tokens
+from aefs_rec.features.transforms import log_squared_tokens
+from aefs_rec.features.vocabulary import hash_token, hash_tokens
 
 Rows = Any
 """An Arrow table, a pandas or Polars DataFrame, a list of dicts, or a dict of columns."""

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from aefs_rec.config.data import Format
-from aefs_rec.data.stream import encode_and_keep
+from aefs_rec.data.source import encode_and_keep
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.encoder import Encoder

@@ -14,10 +14,8 @@ from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
 from aefs_rec.errors import UserError
-from aefs_rec.features.assembly import FEATURES, assemble
-from aefs_rec.features.block import Block
-from aefs_rec.features.cells import Cells, whole
-from aefs_rec.features.columns import find_columns
+from aefs_rec.features.block import FEATURES, Block, assemble
+from aefs_rec.features.cells import Cells, find_columns, whole
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.schema import Schema
 from aefs_rec.features.stacked import StackedEncoder

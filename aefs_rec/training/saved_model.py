@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from aefs_rec.data.prepared import Prepared
-from aefs_rec.data.subset import FieldSubset
+from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.all_to_all import scattering_stride
 from aefs_rec.distributed.planner import TABLE
 from aefs_rec.distributed.store import FEWEST_ROWS, INIT_BLOCK, initial_rows

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from aefs_rec.config.run import Config
-from aefs_rec.data.prepared import Prepared
-from aefs_rec.data.subset import FieldSubset
+from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.all_to_all import scattering_stride
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aefs_rec.config.data import DataConfig, FieldConfig
-from aefs_rec.data import shuffle
-from aefs_rec.data.permutation import permute
+from aefs_rec.data import prepare as preparation
 from aefs_rec.data.prepare import prepare
-from aefs_rec.data.stream import encode_files
+from aefs_rec.data.prepared import permute
+from aefs_rec.data.source import encode_files
 
 FIELDS = FieldConfig("n", "dense", transform="none"), FieldConfig("bag", "multi")
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=25)
@@ -80,7 +80,7 @@ def test_every_row_exactly_once(
     for part in range(len(edges) - 1):
         pq.write_table(table[edges[part] : edges[part + 1]], many / f"{part}.parquet", row_group)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shuffle, "PILE_BYTES", pile_bytes)
+        patch.setattr(preparation, "PILE_BYTES", pile_bytes)
         data = prepare_numbered(many)
     assert data.fingerprint == prepare_numbered(one).fingerprint
     assert data.rows == {"train": rows - rows // 10 * 2, "valid": rows // 10, "test": rows // 10}

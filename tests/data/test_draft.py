@@ -8,8 +8,8 @@ import pytest
 
 from aefs_rec.cli.training import init_command
 from aefs_rec.config.data import DataConfig, FieldConfig
-from aefs_rec.data import sample, source, tally
-from aefs_rec.data.draft import draft_config
+from aefs_rec.data import infer_config, source
+from aefs_rec.data.infer_config import draft_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.errors import UserError
 
@@ -70,9 +70,9 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
 
 
 def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "_SAMPLE_CELLS", 500)
+    monkeypatch.setattr(infer_config, "_SAMPLE_CELLS", 500)
     monkeypatch.setattr(source, "_PARQUET_VALUES", 2**14)
-    monkeypatch.setattr(tally, "KEPT_VALUES", 2**13)
+    monkeypatch.setattr(infer_config, "KEPT_VALUES", 2**13)
     rng, row = np.random.default_rng(0), np.arange(80_000)
     # 15,000 members with four rows each, and 20,000 with one.
     member = rng.permutation(np.where(row < 60_000, row // 4, row))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from aefs_rec.config.data import FieldConfig
-from aefs_rec.data.stream import encode_files
+from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aefs_rec.data import short_cells
+from aefs_rec.data import readers
 
 CELL = st.text("0a -é", max_size=8).filter(lambda cell: len(cell.encode()) <= 8)
 
@@ -12,8 +12,8 @@ CELL = st.text("0a -é", max_size=8).filter(lambda cell: len(cell.encode()) <= 8
 def test_short_cells_come_back_as_written(rows, block_bytes):
     data = "".join("\t".join(row) + "\n" for row in rows).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(short_cells, "_BLOCK_BYTES", block_bytes)
-        table = short_cells.read_short_cells(data, "\t", "abc")
+        patch.setattr(readers, "_SHORT_BLOCK_BYTES", block_bytes)
+        table = readers.read_short_cells(data, "\t", "abc")
     assert [tuple(row.values()) for row in table.to_pylist()] == rows
 
 
@@ -21,4 +21,4 @@ def test_short_cells_come_back_as_written(rows, block_bytes):
     "data", [b"1,123456789\n", b"1\n2,3,4\n", b"1,2\n\n\n", b'1,"2"\n', b"1,2\r\n", b"1,2\0\n"]
 )
 def test_anything_else_is_left_to_the_general_parser(data):
-    assert short_cells.read_short_cells(data, ",", "ab") is None
+    assert readers.read_short_cells(data, ",", "ab") is None

@@ -7,7 +7,7 @@ import pytest
 
 from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data.prepare import prepare
-from aefs_rec.data.subset import FieldSubset
+from aefs_rec.data.prepared import FieldSubset
 from aefs_rec.features.encoder import Encoder
 from tests.reference import slots
 

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from aefs_rec.config.data import FieldConfig
-from aefs_rec.data import delimited
-from aefs_rec.data.stream import encode_files
+from aefs_rec.data import readers
+from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 
 SAVED_AS = {
@@ -27,13 +27,13 @@ SAVED_AS = {
 
 @pytest.fixture(params=[100, 2**20], ids=["many pieces", "one piece"])
 def pieces(request, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_LINE_BYTES", request.param)
+    monkeypatch.setattr(readers, "MAX_LINE_BYTES", request.param)
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_as_people_save_it_is_the_same_data(prepared, write, log, name, monkeypatch):
     clean = prepared(write("clean.csv", log))
-    monkeypatch.setattr(delimited, "MAX_LINE_BYTES", 1001)
+    monkeypatch.setattr(readers, "MAX_LINE_BYTES", 1001)
     assert prepared(write("saved.csv", SAVED_AS[name](log))).fingerprint == clean.fingerprint
 
 
@@ -67,9 +67,9 @@ def test_small_files_are_joined_and_a_fault_still_names_its_own(prepared, write,
 
 
 def test_a_quoted_windows_line_break_survives_at_any_place(monkeypatch):
-    layout = delimited.Layout(delimited.Syntax(","), "ab", skip_empty_rows=True)
+    layout = readers.Layout(readers.Syntax(","), "ab", skip_empty_rows=True)
     for block_bytes in range(20, 32):
-        monkeypatch.setattr(delimited, "_BLOCK_BYTES", block_bytes)
+        monkeypatch.setattr(readers, "_BLOCK_BYTES", block_bytes)
         assert layout.parse(b'1,"x\r\ny"\r\n' * 9)["b"].to_pylist() == ["x\r\ny"] * 9
 
 

@@ -5,11 +5,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from aefs_rec.data.survey import survey_table
+from aefs_rec.data.infer_config import survey_table
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells
-from aefs_rec.features.columns import find_columns
-from aefs_rec.features.targets import read_labels, read_times
+from aefs_rec.features.cells import Cells, find_columns, read_labels, read_times
 
 
 def cells(values, type=None):

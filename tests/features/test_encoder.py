@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
-from aefs_rec.features.dense import log_squared_tokens
-from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.fitting import fit_encoder, summarise
-from aefs_rec.features.recipe import Recipe
+from aefs_rec.features.encoder import Encoder, Recipe, fit_encoder, summarise
+from aefs_rec.features.transforms import log_squared_tokens
 
 
 def fit(columns, *fields, step=1000):

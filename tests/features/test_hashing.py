@@ -2,8 +2,7 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aefs_rec.features.hashing import hash_tokens
-from aefs_rec.features.vocabulary import Hashed
+from aefs_rec.features.vocabulary import Hashed, hash_tokens
 
 GOLDEN = 0x9E3779B97F4A7C15
 

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
-from aefs_rec.features.assembly import FEATURES, concatenate
+from aefs_rec.features.block import FEATURES, concatenate
 from aefs_rec.features.cells import Cells, plain_token
-from aefs_rec.features.fitting import fit_encoder, summarise
-from aefs_rec.features.hashing import hash_token, hash_tokens
-from aefs_rec.features.recipe import Recipe
+from aefs_rec.features.encoder import Recipe, fit_encoder, summarise
 from aefs_rec.features.stacked import StackedEncoder
+from aefs_rec.features.vocabulary import hash_token, hash_tokens
 
 TOKENS = [
     None,

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from aefs_rec import Predictor
-from aefs_rec.data.formats import RAW_FORMATS
+from aefs_rec.data.readers import RAW_FORMATS
 from tests.harness import aefs
 
 
