@@ -30,6 +30,7 @@ setup(
         "torchrec==1.8.*",
         "torchx==0.7.*",
         "filelock",
+        "fsspec>=2024.2",
         "jinja2",
         "matplotlib",
         "msgspec[toml]>=0.19",

@@ -123,7 +123,7 @@ def predict_command(arguments: list[str]) -> None:
     flags = parse("predict", PredictFlags, arguments)
     from aefs_rec.data.scores import check_destination
 
-    check_destination(flags.out, flags.data)
+    check_destination(flags.out, flags.data, flags.model)
     if not flags.explain:
         with open_model(flags.model) as (encoder, model):
             _write_scores(flags, encoder, model.score)

@@ -42,7 +42,7 @@ from aefs_rec.features.encoder import (
 )
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 """Raise it with any change to what preparation writes for the same input and settings."""
 
 
@@ -280,7 +280,6 @@ def build(
         float(outputs["train"].class_weights.sum() / outputs["train"].rows),
         _fingerprint(encoder, outputs),
         assumptions + _warnings(encoder, sources),
-        {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()},
     )
     (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 

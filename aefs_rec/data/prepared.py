@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,8 @@ from aefs_rec.features.vocabulary import mix
 T = TypeVar("T")
 
 _NAME_LENGTH = 24
+_CHECKSUMS = "checksums"
+_CHECKED_BYTES = 2**31
 _KEPT_SECONDS = 30 * 24 * 3600
 
 
@@ -32,14 +35,14 @@ def cached(
     """`load` the entry for `identity`. If that fails, `write` the entry first."""
     folder = root / hashlib.sha256(identity).hexdigest()[:_NAME_LENGTH]
     mark_used(folder)
+    _remove_unused(root)
     with suppress(UserError, OSError):
-        return load(folder)
+        return load(_intact(folder))
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _remove_unused(root)
         with FileLock(folder.with_suffix(".lock"), mode=0o600):
             with suppress(UserError, OSError):  # The process that held the lock may have built it.
-                return load(folder)
+                return load(_intact(folder))
             _build(folder, write)
     except OSError as error:
         raise UserError(
@@ -72,9 +75,31 @@ def _build(folder: Path, write: Callable[[Path], None]) -> None:
         write(partial)
         for path in partial.iterdir():
             path.chmod(0o600)
+        (partial / _CHECKSUMS).touch(0o600)
+        (partial / _CHECKSUMS).write_bytes(_checksums(partial))
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _intact(folder: Path) -> Path:
+    if (folder / _CHECKSUMS).read_bytes() != _checksums(folder):
+        raise OSError(f"{folder} is damaged")
+    return folder
+
+
+def _checksums(folder: Path) -> bytes:
+    """Of the content. Of a file too large to read at each start: its time and spaced blocks."""
+    lines = []
+    for path in sorted(set(folder.iterdir()) - {folder / _CHECKSUMS}):
+        status, checksum = path.stat(), 0
+        stride = 2**20 * (status.st_size // _CHECKED_BYTES + 1)
+        with path.open("rb") as file:
+            for start in range(0, status.st_size, stride):
+                checksum = zlib.crc32(os.pread(file.fileno(), 2**20, start), checksum)
+        written = status.st_mtime_ns if stride > 2**20 else 0
+        lines.append(f"{path.name} {status.st_size} {written} {checksum}\n")
+    return "".join(lines).encode()
 
 
 def _remove_unused(root: Path) -> None:
@@ -205,7 +230,6 @@ class Manifest(msgspec.Struct):
     mean_weight: float
     fingerprint: str
     assumptions: list[str]
-    file_sizes: dict[str, int]
 
 
 class Prepared:
@@ -218,16 +242,13 @@ class Prepared:
         self.mean_weight = manifest.mean_weight
         self.fingerprint = manifest.fingerprint
         self.assumptions = manifest.assumptions
-        self._file_sizes = manifest.file_sizes
+        self._list_bytes = {path.stem: path.stat().st_size for path in folder.glob("*.lists")}
 
     @classmethod
     def open(cls, folder: Path | str) -> Self:
         folder = Path(folder)
         try:
             manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
-            for name, size in manifest.file_sizes.items():
-                if (folder / name).stat().st_size != size:
-                    raise OSError(f"{name} has changed in size")
         except (OSError, msgspec.MsgspecError) as error:
             raise UserError(f"{folder} holds no complete prepared data: {error}") from error
         return cls(folder, Encoder.load(folder), manifest)
@@ -253,7 +274,7 @@ class Prepared:
             raise ValueError(f"row {start_row} does not start a batch of {batch_size}")
         mark_used(self.folder)
         store = RowStore(self.folder / split, record_type(self.encoder))
-        row_bytes = sum(self._file_sizes[path.name] for path in store.paths) / rows
+        row_bytes = store.record.itemsize + self._list_bytes[split] / rows
         step = batch_size * max(int(_READ_BYTES / row_bytes * world_size / batch_size), 1)
         for first in range(start_row, rows, step):
             starts = np.arange(first, min(first + step, rows), batch_size)

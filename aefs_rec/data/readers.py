@@ -1,12 +1,12 @@
 """The files at a location, and a reader for each format."""
 
 import codecs
+import glob
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from functools import partial
-from glob import has_magic
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -15,7 +15,9 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv, fs
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.utils import glob_translate
+from pyarrow import csv, dataset, fs
 
 from aefs_rec.config.data import FieldConfig, Format, Side
 from aefs_rec.errors import UserError
@@ -24,6 +26,8 @@ from aefs_rec.features.encoder import Dialect
 from aefs_rec.features.schema import MAX_LINE_BYTES
 from aefs_rec.features.vocabulary import LOW_BYTES, words_at_each_byte
 
+_NOT_DATA = re.compile(r"/(\.|_|README)[^/=]*(/|$)")
+"""Markers, checksums and unfinished output, as Spark and Hadoop leave them."""
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
@@ -31,8 +35,17 @@ _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 class File:
     system: fs.FileSystem
     path: str
-    partitions: dict[str, str] = field(default_factory=dict)
-    """Columns that `key=value` folders stand for."""
+    below: str = ""
+    """The part of the path that the location did not spell out."""
+
+    @cached_property
+    def partitions(self) -> dict[str, str]:
+        """Columns that `key=value` folders stand for, as text: 007 is not 7."""
+        if not (keys := [unquote(key) for key in re.findall(r"/([^/=]+)=[^/]*(?=/)", self.below)]):
+            return {}
+        hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
+        values = dataset.get_partition_keys(hive.parse(self.below))
+        return {key: values[key] or "" for key in keys}
 
     @property
     def name(self) -> str:
@@ -64,55 +77,64 @@ class File:
 
 
 def find_files(location: str) -> list[File]:
-    """The files at `location`, in the order of their paths."""
+    """The files at `location`, in the order of their paths. A folder is taken whole."""
     try:
-        system, path = _resolve(location)
-        info = system.get_file_info(path)
-        if info.is_file:
-            return [File(system, path)]
-        parts = PurePosixPath(path).parts
-        if info.type == fs.FileType.Directory:
-            fixed = len(parts)
-        elif has_magic(path):
-            fixed = next(depth for depth, part in enumerate(parts) if has_magic(part))
-        else:
+        system, root, pattern = _resolve(location)
+        if not pattern and system.get_file_info(root).is_file:
+            return [File(system, root)]
+        if pattern and not glob.has_magic(pattern):
             raise UserError(f"{location}: no such file or folder.")
-        root = system.get_file_info(str(PurePosixPath(*parts[:fixed])))
-        paths = sorted(set(_expand(system, root, parts[fixed:])))
-    except (OSError, pa.ArrowException) as error:
+        tops = ArrowFSWrapper(system).glob(f"{glob.escape(root)}/{pattern}") if pattern else [root]
+        found = system.get_file_info(tops)
+        for folder in [info.path for info in found if info.type == fs.FileType.Directory]:
+            found += system.get_file_info(fs.FileSelector(folder, recursive=True))
+        below = {info.path: info.path.removeprefix(root) for info in found if info.is_file}
+        paths = sorted(path for path in below if not _NOT_DATA.search(below[path]))
+        files = [File(system, path, below[path]) for path in paths]
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise UserError(f"{location}: {error}") from error
-    if not paths:
+    if not files:
         raise UserError(f"{location}: no data files there.")
-    return [File(system, path, _partitions(PurePosixPath(path).parts[fixed:-1])) for path in paths]
+    return files
 
 
-def _resolve(location: str) -> tuple[fs.FileSystem, str]:
-    if "://" in location:
-        return fs.FileSystem.from_uri(location)
-    return fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
-
-
-def _expand(system: fs.FileSystem, info: fs.FileInfo, patterns: tuple[str, ...]) -> list[str]:
-    """The files below `info` that match `patterns`. A folder that matches is taken whole."""
-    if info.is_file:
-        return [] if set(patterns) - {"**"} else [info.path]
-    if info.type != fs.FileType.Directory:
-        return []
-    pattern = patterns[0] if patterns else "*"
-    found = _expand(system, info, patterns[1:]) if pattern == "**" else []
-    for child in system.get_file_info(fs.FileSelector(info.path)):
-        name = child.base_name
-        # Markers, checksums and unfinished output, as Spark and Hadoop leave them.
-        if name.startswith((".", "_", "README")) and "=" not in name:
+def check_not_input(out: Path, *locations: str | None) -> None:
+    """Refuse a file or folder to write that is or holds an input, or would be read as one."""
+    target = Path(os.path.realpath(out))
+    for location in filter(None, locations):
+        files = [file.path for file in find_files(location) if file.system.type_name == "local"]
+        if not files:
             continue
-        if fnmatchcase(name, pattern):
-            found += _expand(system, child, patterns if pattern == "**" else patterns[1:])
-    return found
+        same = out.exists() and any(
+            out.samefile(file) or Path(file).resolve().is_relative_to(target) for file in files
+        )
+        _, root, pattern = _resolve(location)
+        inside = target.is_relative_to(real := Path(root).resolve())
+        if inside and not same:
+            below = target.relative_to(real)
+            wanted = re.compile(glob_translate(pattern or "*")).match
+            inside = any(wanted(str(path)) for path in [below, *below.parents][:-1])
+            inside = inside and not _NOT_DATA.search(f"/{below}")
+        if same or inside:
+            raise UserError(f"--out {out} would be part of the input. Choose another place.")
 
 
-def _partitions(folders: tuple[str, ...]) -> dict[str, str]:
-    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
-    return {key: "" if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+def _resolve(location: str) -> tuple[fs.FileSystem, str, str]:
+    """The file system, the longest start of the path that exists, and the rest."""
+    if "://" in location:
+        system, path = fs.FileSystem.from_uri(location)
+    else:
+        system, path = fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
+    whole = PurePosixPath(path)
+    root = next(
+        (
+            start
+            for start in (whole, *whole.parents)
+            if system.get_file_info(str(start)).type != fs.FileType.NotFound
+        ),
+        whole.parent,
+    )
+    return system, str(root), "/".join(whole.relative_to(root).parts)
 
 
 @dataclass(frozen=True)

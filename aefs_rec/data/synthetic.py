@@ -110,7 +110,7 @@ class SyntheticLog:
         return pa.concat_tables(tables)[LABEL].to_numpy(), np.concatenate(rates)
 
     def write(self, cache: Path, config: DataConfig) -> DataConfig:
-        """Write the splits under `cache` unless they are there; returns `config` reading them."""
+        """Write the splits into `cache` unless they are there; returns `config` reading them."""
         recipe = repr(self).encode() + Path(__file__).read_bytes()
         train, valid, test = cached_files(cache, recipe, self._write_splits, _FILES)
         return msgspec.structs.replace(

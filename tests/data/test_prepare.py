@@ -49,6 +49,12 @@ def test_a_failed_or_damaged_entry_is_never_reused(prepared, write, log, builds,
     os.truncate(prepared(path).folder / "train.rows", 10)
     assert sum(map(len, prepared(path).batches("train", 64))) == 160
     assert len(builds) == 2
+    rows = prepared(path).folder / "valid.rows"
+    whole, before = rows.read_bytes(), rows.stat()
+    rows.write_bytes(whole[:50] + bytes([whole[50] ^ 1]) + whole[51:])
+    os.utime(rows, ns=(before.st_atime_ns, before.st_mtime_ns))
+    prepared(path)
+    assert rows.read_bytes() == whole
 
 
 def test_a_build_removes_old_entries_and_what_killed_builds_left(prepared, write, log):
@@ -56,7 +62,6 @@ def test_a_build_removes_old_entries_and_what_killed_builds_left(prepared, write
     old, reused, read = (prepared(path, split_seed=seed) for seed in range(3))
     for data in (old, reused, read):
         os.utime(data.folder, (0, time.time() - 31 * 24 * 3600))
-    prepared(path, split_seed=1)
     next(read.batches("train", 8))
     killed, running, foreign = (
         write(f"cache/{name}.partial/rows", "").parent for name in ("a" * 24, "b" * 24, "notes")
@@ -64,6 +69,8 @@ def test_a_build_removes_old_entries_and_what_killed_builds_left(prepared, write
     for folder in (killed, foreign):
         folder.with_suffix(".lock").touch()
     with FileLock(running.with_suffix(".lock")):
+        prepared(path, split_seed=1)
+        assert not killed.exists()
         new = prepared(path, split_seed=3)
     left = {entry.stem for entry in new.folder.parent.iterdir()}
     assert left == {
