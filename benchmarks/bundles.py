@@ -25,7 +25,7 @@ def main(datasets: tuple[str, ...] = ("criteo", "movielens"), source: Path | Non
         with tempfile.TemporaryDirectory() as folder:
             train(Config(data), run := Path(folder, "run"))
             for dtype in get_args(Dtype):
-                options = ExportOptions(dtype=dtype, data=data.test_path, no_catalogue=True)
+                options = ExportOptions(dtype=dtype, data=data.test_path)
                 report = export(run, Path(folder, dtype), options)
                 size, change = sum(table.bytes for table in report.tables.values()), report.change
                 sizes = f"{size_text(size)} | {size / report.plain_table_bytes:.1%}"

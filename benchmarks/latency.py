@@ -109,7 +109,8 @@ def recommending(source: Path, dtype: Dtype, folder: Path) -> None:
 
     config = Config(data_config("movielens", source)).updated({"train": {"max_steps": 50}})
     train(config, folder / "run")
-    items = export(folder / "run", folder / "bundle", ExportOptions(dtype=dtype)).catalogue.items
+    options = ExportOptions(dtype=dtype, catalogue=True)
+    items = export(folder / "run", folder / "bundle", options).catalogue.items
     recommend = partial(Predictor(folder / "bundle").recommend, include_seen=True)
     report(f"MovieLens, top 10 of {items:,} items", [recommend], list(range(1, 201)))
 

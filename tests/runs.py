@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from aefs_rec.data.source import encode_files
 from aefs_rec.metrics import sigmoid
-from aefs_rec.training import checkpoint_files
+from aefs_rec.training import checkpoint
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
@@ -102,7 +102,7 @@ def assert_same_outcome(run, other):
 
 def small_pieces(rank):
     """Cut even these tables into several."""
-    checkpoint_files.PIECE_BYTES = 5000
+    checkpoint.PIECE_BYTES = 5000
 
 
 class After:

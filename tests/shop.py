@@ -101,6 +101,6 @@ def train_and_export(world, files):
     if world.rank:
         return None
     return scores, {
-        dtype: export(files / "run", files / dtype, ExportOptions(dtype=dtype))
+        dtype: export(files / "run", files / dtype, ExportOptions(dtype=dtype, catalogue=True))
         for dtype in ("float32", "float16", "int8")
     }

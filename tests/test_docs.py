@@ -81,7 +81,8 @@ def follow(folder, page):
             Path("my_models.py").write_text(snippet)
             sys.path.append(str(folder))
             own = "aefs train --config day1.toml --model.backbone my_models:Bilinear --out own"
-            type_commands(folder, [own, "aefs evaluate own day2.parquet"])
+            named = "aefs evaluate own day2.parquet --model.backbone my_models:Bilinear"
+            type_commands(folder, [own, named])
 
 
 @pytest.fixture(scope="module")

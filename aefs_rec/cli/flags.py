@@ -31,9 +31,11 @@ def _booleans_as_in_toml(
     )
 
 
-def parse(command: str, kind: Callable[..., T], arguments: list[str], **options: Any) -> T:
-    """Build `kind` from the flags; its fields' docstrings are the help."""
-    markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.AvoidSubcommands)
+def parse(
+    command: str, kind: Callable[..., T], arguments: list[str], pairs: bool = False, **options: Any
+) -> T:
+    """Build `kind` from the flags; its fields' docstrings are the help. `pairs` adds --no-FLAG."""
+    markers = [tyro.conf.AvoidSubcommands, *[tyro.conf.FlagCreatePairsOff] * (not pairs)]
     return tyro.cli(
         kind, prog=f"aefs {command}", args=arguments, config=markers, registry=_registry, **options
     )

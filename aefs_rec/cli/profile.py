@@ -60,14 +60,21 @@ def profile_command(arguments: list[str]) -> None:
 
 def _measure(flags: ProfileFlags, run: Path) -> "Profile":
     check_run(run, "a run folder (a config goes after --config)")
-    if flags.settings != Config() or flags.cluster or flags.gpu_memory or flags.host_memory:
+    model = flags.settings.model
+    named = {"model": {"backbone": model.backbone, "aux_backbone": model.aux_backbone}}
+    if (
+        flags.settings != Config().updated(named)
+        or flags.cluster
+        or flags.gpu_memory
+        or flags.host_memory
+    ):
         raise UserError(
             "A run is profiled as it ran. To estimate it with other settings or on another "
             f"cluster, pass --config {run / 'config.toml'} in its place."
         )
     from aefs_rec.profiling.measured import profile_run
 
-    return profile_run(run)
+    return profile_run(run, model.backbones)
 
 
 def _estimate(flags: ProfileFlags) -> "Profile":

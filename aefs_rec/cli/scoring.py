@@ -22,17 +22,25 @@ from aefs_rec.errors import UserError
 from aefs_rec.text import printable, size_text, titled
 
 if TYPE_CHECKING:
+    from aefs_rec.export.bundling import Report
     from aefs_rec.features.encoder import Encoder
-    from aefs_rec.serving.predictor import Predictor
+    from aefs_rec.serving.predictor import Predictor, Score
     from aefs_rec.serving.scorer import Scorer
     from aefs_rec.training.evaluate import TrainedRun
 
-ModelPath = Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
+logger = logging.getLogger(__name__)
+
+Backbones = Annotated[tuple[str, ...], tyro.conf.arg(name="model.backbone", metavar="CLASS")]
 
 
-class ScoringFlags(msgspec.Struct):
-    model: ModelPath
+class ModelFlags(msgspec.Struct, kw_only=True):
+    model: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="MODEL")]
     """A run folder or a bundle."""
+    backbones: Backbones = ()
+    """Your own backbone, as it was named for training. No other class is imported."""
+
+
+class ScoringFlags(ModelFlags, kw_only=True):
     data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """File, folder or glob."""
     format: Format | None = None
@@ -55,35 +63,36 @@ def check_run(path: Path, wanted: str = "a run folder or a bundle") -> None:
 
 
 @contextmanager
-def open_model(path: Path) -> Iterator[tuple["Encoder", "Scorer | TrainedRun"]]:
+def open_model(flags: ModelFlags) -> Iterator[tuple["Encoder", "Scorer | TrainedRun"]]:
     """A run is sharded over the job's ranks. A bundle needs neither them nor TorchRec."""
     from aefs_rec.serving.bundle import is_bundle
 
-    if is_bundle(path):
-        predictor = open_predictor(path)
+    if is_bundle(flags.model):
+        predictor = open_predictor(flags)
         yield predictor.encoder, predictor.scorer
         return
-    check_run(path)
+    check_run(flags.model)
     from aefs_rec.training.evaluate import open_run
+    from aefs_rec.training.run_folder import RunFolder
 
-    with open_run(path) as run:
+    with open_run(RunFolder(flags.model, flags.backbones)) as run:
         yield run.encoder, run
 
 
-def open_predictor(path: Path, catalogue: bool = False) -> "Predictor":
+def open_predictor(flags: ModelFlags, catalogue: bool = False) -> "Predictor":
     from aefs_rec.serving.bundle import is_bundle
     from aefs_rec.serving.predictor import Predictor
 
     keep_freed_memory()
-    if is_bundle(path):
-        return Predictor(path)
-    check_run(path)
+    if is_bundle(flags.model):
+        return Predictor(flags.model, backbone=flags.backbones)
+    check_run(flags.model)
     from aefs_rec.export.bundling import predictor_of_run
 
-    return predictor_of_run(path, catalogue)
+    return predictor_of_run(flags.model, flags.backbones, catalogue)
 
 
-class EvaluateFlags(ScoringFlags):
+class EvaluateFlags(ScoringFlags, kw_only=True):
     """Measure a model on labelled rows."""
 
     json: bool = False
@@ -94,18 +103,13 @@ def evaluate_command(arguments: list[str]) -> None:
     flags = parse("evaluate", EvaluateFlags, arguments)
     from aefs_rec.data.source import encode_files
 
-    with open_model(flags.model) as (encoder, model):
+    with open_model(flags) as (encoder, model):
         blocks = encode_files(flags.data, encoder, labelled=True, format=flags.format)
         quality, selection = model.evaluate(blocks)
     if is_first_rank():
         figures = msgspec.to_builtins(quality)
         as_json = msgspec.json.encode(figures | {"selection": selection}).decode()
         print(as_json if flags.json else quality_line(figures))
-
-
-if TYPE_CHECKING:
-    from aefs_rec.features.encoder import Encoder
-    from aefs_rec.serving.predictor import Score
 
 
 class PredictFlags(ScoringFlags, kw_only=True):
@@ -125,10 +129,10 @@ def predict_command(arguments: list[str]) -> None:
 
     check_destination(flags.out, flags.data, flags.model)
     if not flags.explain:
-        with open_model(flags.model) as (encoder, model):
+        with open_model(flags) as (encoder, model):
             _write_scores(flags, encoder, model.score)
     elif is_first_rank():
-        predictor = open_predictor(flags.model)
+        predictor = open_predictor(flags)
         _write_scores(flags, predictor.encoder, partial(predictor.scorer.score, explain=True))
 
 
@@ -143,14 +147,9 @@ def _write_scores(flags: PredictFlags, encoder: "Encoder", score: "Score") -> No
         deque(score_files(score, encoder, flags.data, flags.format), maxlen=0)
 
 
-logger = logging.getLogger(__name__)
+class RecommendFlags(ModelFlags, kw_only=True):
+    """List the best items for a user, with their scores. A bundle is faster than a run folder."""
 
-
-class RecommendFlags(msgspec.Struct, kw_only=True):
-    """List the best items for a user, with their scores."""
-
-    model: ModelPath
-    """A bundle or, more slowly, a run folder."""
     user: str
     """The user's id."""
     top: int = 10
@@ -169,7 +168,7 @@ def recommend_command(arguments: list[str]) -> None:
         raise UserError(f"--features takes COLUMN=VALUE, and {odd[0]!r} has no '='.")
     if not is_first_rank():
         return
-    predictor = open_predictor(flags.model, catalogue=True)
+    predictor = open_predictor(flags, catalogue=True)
     features = dict(feature.split("=", 1) for feature in flags.features)
     best = predictor.recommend(
         flags.user, flags.top, features=features, include_seen=flags.include_seen
@@ -185,10 +184,6 @@ def recommend_command(arguments: list[str]) -> None:
         print(f"{printable(row['item'])}\t{row['score']:.6f}")
 
 
-if TYPE_CHECKING:
-    from aefs_rec.export.bundling import Report
-
-
 class ExportFlags(ExportOptions, kw_only=True):
     """Write a run's best model as a bundle, which scores without TorchRec."""
 
@@ -196,18 +191,20 @@ class ExportFlags(ExportOptions, kw_only=True):
     """A run folder."""
     out: Path
     """The bundle's folder. A bundle that is there is replaced."""
+    backbones: Backbones = ()
+    """Your own backbone, as it was named for training. No other class is imported."""
     json: bool = False
     """Print the report as JSON."""
 
 
 def export_command(arguments: list[str]) -> None:
-    flags = parse("export", ExportFlags, arguments)
+    flags = parse("export", ExportFlags, arguments, pairs=True)
     if not is_first_rank():
         return
     check_run(flags.run, "a run folder")
     from aefs_rec.export.bundling import export
 
-    report = export(flags.run, flags.out, flags)
+    report = export(flags.run, flags.out, flags, flags.backbones)
     print(
         msgspec.json.encode(report).decode() if flags.json else _export_summary(report, flags.out)
     )
@@ -238,7 +235,7 @@ def _export_summary(report: "Report", out: Path) -> str:
         )
     if catalogue := report.catalogue:
         lines["Catalogue"] = (
-            f"{catalogue.users:,} users with their features and histories (--no-catalogue leaves "
-            f"them out); {catalogue.items:,} items with {', '.join(catalogue.item_fields)}"
+            f"{catalogue.users:,} users with their features and histories; "
+            f"{catalogue.items:,} items with {', '.join(catalogue.item_fields)}"
         )
     return titled(lines)

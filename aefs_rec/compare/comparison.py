@@ -22,7 +22,7 @@ from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
 from aefs_rec.serving.scorer import SCORING_ROWS
-from aefs_rec.storage import write_whole
+from aefs_rec.storage import write_json, write_whole
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import load_data, resolve, train_on
 from aefs_rec.training.run_folder import RunFolder
@@ -42,10 +42,12 @@ def run_trial(world: World, config: Config, data: Prepared, root: Path, name: st
     out = root / name
     config, file = resolve(config, data.rows["train"], world.device), out / "trial.json"
 
+    folder = RunFolder(out, config.model.backbones)
+
     def finished() -> Trial | None:
         with suppress(OSError, msgspec.DecodeError, UserError):
             record = msgspec.json.decode(file.read_bytes(), type=_Record)
-            same = record.config == config == RunFolder(out).config()
+            same = record.config == config == folder.config()
             if same and record.data_fingerprint == data.fingerprint:
                 return record.trial
         return None
@@ -53,7 +55,7 @@ def run_trial(world: World, config: Config, data: Prepared, root: Path, name: st
     if trial := world.on_first(finished):
         return trial
     metrics = train_on(world, config, data, out)
-    with closing(TrainedRun(RunFolder(out), world)) as run:
+    with closing(TrainedRun(folder, world)) as run:
         trial = _figures(run, config, data, metrics | {"run": name})
     record = msgspec.json.encode(_Record(config, data.fingerprint, trial))
     world.on_first(lambda: write_whole(file, record))
@@ -212,4 +214,4 @@ def _means(by_seed: list[dict[str, float]]) -> dict[str, float]:
 
 def _write(results: Results, out: Path) -> None:
     write_whole(out / "report.html", render_page(results).encode())
-    write_whole(out / "results.json", msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+    write_json(out / "results.json", results)

@@ -1,10 +1,12 @@
 """The `[model]` section: what selects the fields, and what predicts from them."""
 
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
 from aefs_rec.config.section import Count, Positive, Section, Share, Weight
+from aefs_rec.errors import UserError
 
 # Each method's class in `aefs_rec.selection`. Naming them imports no torch.
 SINGLE_STAGE = {
@@ -97,13 +99,28 @@ class ModelConfig(Section, frozen=True):
     """optfs: retraining starts from the weights after this many epochs of the search."""
 
     def __post_init__(self) -> None:
-        for name in (self.backbone, self.aux_backbone):
-            if name is not None and name not in BACKBONE_NAMES and ":" not in name:
+        for name in self.backbones:
+            if name not in BACKBONE_NAMES and ":" not in name:
                 choices = ", ".join(BACKBONE_NAMES)
                 raise ValueError(f"The backbone {name!r} is not {choices} or package.module:Class")
+
+    @property
+    def backbones(self) -> list[str]:
+        return [name for name in (self.backbone, self.aux_backbone) if name is not None]
 
     @property
     def fills(self) -> bool:
         """Whether a skipped field still reaches the backbone, through its auxiliary row."""
         default_aefs = self.method == "aefs" and self.controller == "gain"
         return self.fill and (default_aefs or self.method in ("static", "random"))
+
+
+def check_named(stored: Iterable[str], named: Collection[str], model: object) -> None:
+    """Importing a class runs its module, so a stored model alone must never cause that."""
+    outside = [name for name in dict.fromkeys(stored) if name not in BACKBONE_NAMES]
+    if not set(outside) <= set(named):
+        raise UserError(
+            f"{model} needs the backbone {' and '.join(map(repr, outside))}, and importing that "
+            "runs its code. If you trust it, name it too: pass it to --model.backbone, or as "
+            "Predictor's `backbone`."
+        )

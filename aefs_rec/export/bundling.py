@@ -1,11 +1,9 @@
-"""How a bundle's scores and selections differ from the trained model's."""
+"""Writing a run's best model as a bundle, and measuring how their scores differ."""
 
 import logging
-import shutil
 import tempfile
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +23,7 @@ from aefs_rec.serving import bundle
 from aefs_rec.serving.bundle import stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
 from aefs_rec.serving.scorer import SCORING_ROWS, Scorer, drop_training_parts, selectable_fields
-from aefs_rec.storage import sync
+from aefs_rec.storage import replacing, scratch_beside, write_json
 from aefs_rec.training.saved_model import SavedModel, sample
 
 
@@ -86,58 +84,66 @@ class Report(Struct):
     change: Change | None = None
 
 
-def export(run: Path | str, out: Path | str, options: ExportOptions | None = None) -> Report:
+def export(
+    run: Path | str,
+    out: Path | str,
+    options: ExportOptions | None = None,
+    backbones: Collection[str] = (),
+) -> Report:
     """Write the run's best model to the folder `out`, replacing any bundle that is there."""
     options, out = options or ExportOptions(), Path(out).resolve()
+    if (options.user_column or options.item_column) and not options.catalogue:
+        raise UserError("--user-column and --item-column describe the catalogue: add --catalogue.")
     _check_destination(out)
     if options.onnx:
         require_onnx()
-    model = SavedModel(Path(run))
-    columns, blocks = None, []
-    if not options.no_catalogue:
-        columns = id_columns(model.encoder, options.user_column, options.item_column)
-    if options.data:
-        blocks = sample(encode_files(options.data, model.encoder, labelled=True))
-    if columns or not blocks:  # Opening the run's data may prepare all of it again.
-        try:
-            data = _data_of(model)
-        except UserError as error:
-            if columns and (options.user_column or options.item_column):
-                raise
-            logger.warning("%s%s", error, " The bundle has no catalogue." if columns else "")
-            columns = None
-        else:
-            blocks = blocks or sample(data.batches("valid", SCORING_ROWS))
-    with _replacing(out) as folder:
-        report = _write_model(model, folder, options.dtype)
-        if columns:
-            report.catalogue = _write_catalogue(model, folder, columns)
-        bundle.seal(folder)
-        exported = Predictor(folder, verify=False).scorer
-        if blocks:
-            report.change = measure_change(model.scorer(blocks), exported, blocks)
-        if options.onnx:
-            write_onnx(exported, folder)
-            bundle.seal(folder)
-        report.bytes = sum(path.stat().st_size for path in folder.iterdir())
+    model = SavedModel(Path(run), backbones)
+    if options.catalogue:
+        _data_of(model)  # Without it there is no catalogue: an error, and not the warning below.
+    blocks = _labelled_sample(model, options.data)
+    try:
+        with replacing(out) as folder:
+            report = _write(model, folder, options)
+            exported = Predictor(folder, verify=False, backbone=backbones).scorer
+            if blocks:
+                report.change = measure_change(model.scorer(blocks), exported, blocks)
+            if options.onnx:
+                write_onnx(exported, folder)
+                bundle.seal(folder)
+            for path in folder.iterdir():  # safetensors makes private files, whatever the umask
+                path.chmod(folder.stat().st_mode & 0o666)
+                report.bytes += path.stat().st_size
+            _check_destination(out)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot write {out}: {error}") from None
     return report
 
 
-def predictor_of_run(run: Path, catalogue: bool) -> Predictor:
+def predictor_of_run(run: Path, backbones: Collection[str], catalogue: bool) -> Predictor:
     """By way of a temporary float32 bundle, whose mapped files outlive their names."""
-    model = SavedModel(run)
-    columns = id_columns(model.encoder, None, None) if catalogue else None
-    if catalogue and not columns:
-        raise UserError(
-            f"{run} has no fields that are named like a user and an item. Name their columns "
-            "to `aefs export`, with --user-column and --item-column, and use its bundle."
-        )
-    with tempfile.TemporaryDirectory() as name:
-        if columns:
-            _write_catalogue(model, Path(name), columns)
-        _write_model(model, Path(name), "float32")
-        bundle.seal(Path(name))
-        return Predictor(name, verify=False)
+    model = SavedModel(run, backbones)
+    with scratch_beside(Path(tempfile.gettempdir(), "bundle")) as scratch:
+        _write(model, scratch / "bundle", ExportOptions(catalogue=catalogue))
+        return Predictor(scratch / "bundle", verify=False, backbone=backbones)
+
+
+def _labelled_sample(model: SavedModel, location: str | None) -> list[Block]:
+    if location:
+        return sample(encode_files(location, model.encoder, labelled=True))
+    try:
+        return sample(_data_of(model).batches("valid", SCORING_ROWS))
+    except UserError as error:
+        logger.warning("%s", error)
+        return []
+
+
+def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
+    folder.mkdir()
+    catalogue = _write_catalogue(model, folder, options) if options.catalogue else None
+    report = _write_model(model, folder, options.dtype)
+    report.catalogue = catalogue
+    bundle.seal(folder)
+    return report
 
 
 def _data_of(model: SavedModel) -> Prepared:
@@ -153,7 +159,7 @@ def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
     schema, method = model.schema, drop_training_parts(model.method)
     model.encoder.save(folder)
     description = bundle.Description(model.config.model, model.config.train.seed, model.layouts)
-    bundle.write_json(folder / bundle.DESCRIPTION, description)
+    write_json(folder / bundle.DESCRIPTION, description)
     weights = {name: tensor.contiguous() for name, tensor in method.state_dict().items()}
     save_file(weights, folder / bundle.DENSE)
 
@@ -174,7 +180,8 @@ def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
     return Report(schema.total_rows, 4 * schema.total_rows * model.config.model.dim, tables)
 
 
-def _write_catalogue(model: SavedModel, folder: Path, columns: tuple[str, str]) -> CatalogueSize:
+def _write_catalogue(model: SavedModel, folder: Path, options: ExportOptions) -> CatalogueSize:
+    columns = id_columns(model.encoder, options.user_column, options.item_column)
     catalogue = collect(model.config.data, _data_of(model).rows, model.encoder, columns)
     catalogue.save(folder)
     item_fields = [model.schema.names[at] for at in np.flatnonzero(catalogue.of_item)]
@@ -186,32 +193,10 @@ def _check_destination(out: Path) -> None:
         raise UserError(f"{out} is a file. A bundle is a folder: choose another --out.")
     if any(out.glob("*")) and not bundle.is_bundle(out):
         raise UserError(f"{out} holds files, but no bundle. Choose another --out.")
-    if others := sorted({path.name for path in out.glob("*")} - bundle.ALL_FILES):
+    own = bundle.MODEL_FILES
+    with suppress(bundle.BundleError):
+        own = {bundle.MANIFEST, *bundle.Bundle(out).names}
+    if others := sorted({path.name for path in out.glob("*")} - own):
         raise UserError(
-            f"{out} holds {others[0]}, which is no part of a bundle. Choose another --out."
+            f"{out} holds {others[0]}, which its bundle does not list. Choose another --out."
         )
-
-
-@contextmanager
-def _replacing(out: Path) -> Iterator[Path]:
-    """A new folder, which takes the place of `out` if the block succeeds."""
-    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
-    old = partial.with_suffix(".old")
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        for path in partial.iterdir():  # safetensors makes its files private, whatever the umask
-            path.chmod(partial.stat().st_mode & 0o666)
-        sync(*partial.iterdir(), partial)
-        _check_destination(out)
-        if out.exists():
-            out.rename(old)
-        partial.rename(out)
-        sync(out.parent)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {out}: {error}") from None
-    finally:
-        if old.exists() and not out.exists():
-            old.rename(out)
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)

@@ -28,7 +28,7 @@ STEADY = 0.1
 """An item's field changes at most this often within an item, relative to between items."""
 
 
-def id_columns(encoder: Encoder, user: str | None, item: str | None) -> tuple[str, str] | None:
+def id_columns(encoder: Encoder, user: str | None, item: str | None) -> tuple[str, str]:
     """The user and item columns: as given, by their names, or each side's largest field."""
 
     def guess(side: Side, names: tuple[str, ...]) -> str | None:
@@ -37,14 +37,17 @@ def id_columns(encoder: Encoder, user: str | None, item: str | None) -> tuple[st
         found = named or [field for field in sparse if field.side == side]
         return max(found, key=lambda field: encoder.table(field).rows).sources[0] if found else None
 
-    asked = user or item
     user = user or encoder.recipe.user or guess("user", USER_NAMES)
     item = item or guess("item", ITEM_NAMES)
-    if asked and not (user and item):
-        raise UserError(f"Name the other column too, with --{'item' if user else 'user'}-column.")
-    if user and item and fold(user) == fold(item):
+    if not (user and item):
+        side = "item" if user else "user"
+        raise UserError(
+            f"No field is named like the {side}'s id. Name its column to `aefs export --catalogue` "
+            f"with --{side}-column."
+        )
+    if fold(user) == fold(item):
         raise UserError(f"The column {user!r} cannot hold both the users and the items.")
-    return (user, item) if user and item else None
+    return user, item
 
 
 @dataclass(frozen=True)

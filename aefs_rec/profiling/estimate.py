@@ -32,7 +32,7 @@ from aefs_rec.profiling.figures import (
 from aefs_rec.selection.base import Method
 from aefs_rec.serving.scorer import SCORING_ROWS, build_method
 from aefs_rec.text import size_text
-from aefs_rec.training.checkpoint_files import PIECE_BYTES
+from aefs_rec.training.checkpoint import PIECE_BYTES
 from aefs_rec.training.job import resolve
 from aefs_rec.training.loader import BATCHES_AHEAD
 

@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 CURVE_POINTS = 48
 
 
-def profile_run(run: Path) -> Profile:
-    model = SavedModel(run)
+def profile_run(run: Path, backbones: list[str]) -> Profile:
+    model = SavedModel(run, backbones)
     metrics, schema, train = model.folder.metrics(), model.schema, model.config.train
     widths, cost = model.method.table_widths, metrics["cost"]
     assert train.batch_size is not None

@@ -10,6 +10,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from aefs_rec.errors import UserError
 from aefs_rec.profiling.figures import Profile
+from aefs_rec.storage import replacing
 from aefs_rec.text import size_text
 
 FIELDS_SHOWN = 15
@@ -36,8 +37,8 @@ def plot(profile: Profile, path: Path) -> None:
         _ranks(by_rank, profile)
         (_concentration if profile.concentration else _traffic)(last, profile)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=100)
+            with replacing(path) as new:
+                figure.savefig(new, dpi=100)
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot write {path}: {error}") from None
 

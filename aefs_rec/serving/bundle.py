@@ -1,6 +1,5 @@
 """A bundle's files, and the checks that they are whole, belong together and can be read here."""
 
-import hashlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -16,16 +15,14 @@ from aefs_rec.config.commands import Dtype
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.initial_rows import InitialRows
+from aefs_rec.storage import sha256, write_json
 
 VERSION = 1
 MANIFEST, DESCRIPTION, DENSE = "bundle.json", "model.json", "dense.safetensors"
 ENCODER = ("encoder.json", "vocabularies.parquet")
 CATALOGUE, CATALOGUE_IDS = "catalogue.safetensors", ("users.parquet", "items.parquet")
 ONNX = "model.onnx"
-ALL_FILES = {
-    *(MANIFEST, DESCRIPTION, DENSE, *ENCODER, "main.safetensors", "aux.safetensors"),
-    *(CATALOGUE, *CATALOGUE_IDS, ONNX, f"{ONNX}.data"),
-}
+MODEL_FILES = {MANIFEST, DESCRIPTION, DENSE, *ENCODER, "main.safetensors", "aux.safetensors"}
 
 
 class BundleError(UserError):
@@ -72,15 +69,11 @@ def is_bundle(path: Path) -> bool:
 def seal(folder: Path) -> None:
     """Write the manifest of all files in the folder."""
     files = {
-        path.name: _Entry(path.stat().st_size, _sha256(path))
+        path.name: _Entry(path.stat().st_size, sha256(path))
         for path in sorted(folder.iterdir())
         if path.name != MANIFEST
     }
     write_json(folder / MANIFEST, _Manifest(VERSION, files))
-
-
-def write_json(path: Path, value: object) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
 class Bundle:
@@ -110,7 +103,7 @@ class Bundle:
         try:
             if (size := path.stat().st_size) != entry.bytes:
                 raise self.damaged(name, f"has {size:,} bytes, not {entry.bytes:,}")
-            if self._verify and _sha256(path) != entry.sha256:
+            if self._verify and sha256(path) != entry.sha256:
                 raise self.damaged(name, "does not have its recorded checksum")
         except OSError as error:
             raise self.damaged(name, f"cannot be read: {error.strerror}") from None
@@ -134,11 +127,6 @@ class Bundle:
         return BundleError(
             f"The bundle {self.folder} is from a newer aefs-rec: {sign}. Upgrade aefs-rec."
         )
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 _HEADER_BYTES = 256

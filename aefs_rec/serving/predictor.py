@@ -1,7 +1,7 @@
 """Scoring raw rows: the Python face of a bundle, and scores as tables."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 import torch
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from aefs_rec.config.data import Format
+from aefs_rec.config.model import check_named
 from aefs_rec.data.source import encode_and_keep
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
@@ -50,18 +52,28 @@ class Predictor:
     Rows are an Arrow table, a DataFrame or a list of dicts, with the training data's columns.
     """
 
-    def __init__(self, bundle: Path | str, *, verify: bool = True, main_table: bool = True) -> None:
+    def __init__(
+        self,
+        bundle: Path | str,
+        *,
+        verify: bool = True,
+        main_table: bool = True,
+        backbone: str | Collection[str] = (),
+    ) -> None:
         """`verify` compares every file with its checksum, which reads it once.
 
         Without `main_table`, that file may be absent, and rows are scored by `select` and `score`.
+        A backbone of your own is imported only if `backbone` names it, as "package.module:Class".
         """
         self._bundle = files = Bundle(Path(bundle), verify)
         description = files.description()
+        model = replace(description.model, aux_backbone=None)  # It only serves training.
+        check_named(model.backbones, [backbone] if isinstance(backbone, str) else backbone, bundle)
         for name in ENCODER:
             files.file(name)
         self.encoder = Encoder.load(files.folder)
         schema = self.encoder.schema
-        method = drop_training_parts(build_method(schema, description.model, description.seed))
+        method = drop_training_parts(build_method(schema, model, description.seed))
         self._read(DENSE, lambda path: method.load_state_dict(load_file(path)))
         tables: dict[str, RowSource] = {"main": _no_main_table}
         for name, layout in description.tables.items():
@@ -141,7 +153,7 @@ class Predictor:
         if self._catalogue is None:
             raise UserError(
                 f"{self._bundle.folder} holds no users and items. Export it again, with "
-                "--user-column and --item-column, where the training data is."
+                "--catalogue, where the training data is."
             )
         return Recommender(self._catalogue, self.encoder, self.scorer)
 

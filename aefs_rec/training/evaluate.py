@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -96,7 +95,7 @@ class TrainedRun:
 
 
 @contextmanager
-def open_run(path: Path) -> Iterator[TrainedRun]:
+def open_run(folder: RunFolder) -> Iterator[TrainedRun]:
     keep_freed_memory()
-    with join_world() as world, closing(TrainedRun(RunFolder(path), world)) as run:
+    with join_world() as world, closing(TrainedRun(folder, world)) as run:
         yield run

@@ -51,12 +51,14 @@ def load_data(config: DataConfig, earlier: Encoder | None = None) -> Prepared:
 
 def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:
     """`train`, for ranks that have met and data that is prepared."""
-    config, folder = resolve(config, data.rows["train"], world.device), RunFolder(out)
+    config = resolve(config, data.rows["train"], world.device)
+    folder = RunFolder(out, config.model.backbones)
     _check_ranks_agree(world, config, data)
     stage = after_any_search(world, config, data, folder, train_on)
     data = stage.data()
     if config.train.warm_start and not world.on_first(folder.is_run):
-        check_warm_start(config, data.schema, RunFolder(Path(config.train.warm_start)), world)
+        earlier = RunFolder(Path(config.train.warm_start), folder.backbones)
+        check_warm_start(config, data.schema, earlier, world)
     with (
         own_cores(world),
         closing(Pipeline(data.schema, config, world)) as pipeline,
@@ -64,7 +66,7 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     ):
         stage.start(pipeline)
         trainer = Trainer(pipeline, data, folder)
-        world.on_first(lambda: folder.begin(config))
+        world.on_first(lambda: folder.record(config))
         for line in data.assumptions:
             logger.info("%s", line)
         logger.info(

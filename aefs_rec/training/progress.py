@@ -21,7 +21,7 @@ from tqdm import tqdm
 from aefs_rec.distributed.world import World
 from aefs_rec.metrics import Quality
 from aefs_rec.storage import writing
-from aefs_rec.training.checkpoint_files import flatten, local_rows
+from aefs_rec.training.checkpoint import flatten, local_rows
 from aefs_rec.training.pipeline import Pipeline, Step
 from aefs_rec.training.run_folder import RunFolder
 

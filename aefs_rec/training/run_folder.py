@@ -1,24 +1,25 @@
-"""The files of a run, and the checks that keep two different runs out of one folder."""
+"""The files of a run, and the checks that they belong to one another."""
 
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
 
-from aefs_rec.config.run import Config, load_config
+from aefs_rec.config.model import check_named
+from aefs_rec.config.run import Config, Settings, load_config, read_settings
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.storage import PARTIAL, sync, write_whole, writing
+from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAY_CHANGE = {
     "epochs",
     "max_steps",
@@ -35,21 +36,29 @@ LOCK_SECONDS = 2
 """How long a job waits for the one before it to end."""
 
 
-class Identity(msgspec.Struct, frozen=True):
+class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`run.json`. Each checkpoint and model holds a copy. Version 1 has the first two keys only."""
+
     format_version: int
     data_fingerprint: str
     """Of the vocabularies, the fitted transforms and every encoded row."""
+    encoder: dict[str, str] = {}
+    """The SHA-256 of each file in `encoder/`."""
+    settings: Settings = {}
+    """Those that may not change, as `config.toml` lists them: later defaults play no part."""
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, backbones: Collection[str] = ()) -> None:
+        """`backbones` are those that the caller has named, and that the run may so import."""
+        self.path, self.backbones = path, backbones
         self.checkpoints = path / "checkpoints"
         self.models = path / "models"
         self.search = path / "search"
         self.curves = path / "tensorboard"
         self._identity, self._config = path / "run.json", path / "config.toml"
         self._encoder, self._metrics = path / "encoder", path / "metrics.json"
+        self._last_metrics = self.models / "metrics.json"
         self._lock, self._holder = path / ".lock", path / ".holder"
 
     def is_run(self) -> bool:
@@ -68,17 +77,49 @@ class RunFolder:
         return identity
 
     def config(self) -> Config:
-        self.identity()
-        return load_config(self._config)
+        config = self._checked_config()
+        check_named(config.model.backbones, self.backbones, self.path)
+        return config
+
+    def _checked_config(self) -> Config:
+        trained, config = self.identity().settings, load_config(self._config)
+        if trained and (changed := _changes(_fixed(trained), _fixed(read_settings(self._config)))):
+            raise UserError(
+                f"{self._config} is not what the model was trained with: "
+                f"{'; '.join(changed.values())}. Put the run's own back."
+            )
+        return config
 
     def encoder(self) -> Encoder:
+        for name, recorded in self.identity().encoder.items():
+            with suppress(OSError):  # Loading names a missing file.
+                if sha256(self._encoder / name) != recorded:
+                    raise UserError(
+                        f"{self._encoder / name} is damaged, or belongs to another run. "
+                        "Put the run's own back."
+                    )
         return Encoder.load(self._encoder)
+
+    def best_step(self) -> int:
+        if not (steps := saved_steps(self.models)):
+            raise UserError(f"{self.path} is unfinished, and has no model yet.")
+        return steps[-1]
 
     def metrics(self) -> dict[str, Any]:
         try:
             return msgspec.json.decode(self._metrics.read_bytes())
         except (OSError, msgspec.DecodeError) as error:
             raise UserError(f"{self.path} is not a finished run: {error}") from None
+
+    def warnings(self) -> list[str]:
+        """What a user of its model should know."""
+        try:
+            return self.metrics().get("warnings", [])
+        except UserError:
+            return [
+                f"The run is unfinished: this is its best model so far, of step "
+                f"{self.best_step():,}. Its training command resumes it."
+            ]
 
     @contextmanager
     def held_by(self, world: World, config: Config, data: Prepared) -> Iterator[None]:
@@ -98,18 +139,28 @@ class RunFolder:
                 self._holder.unlink(missing_ok=True)
                 lock.release()
 
-    def begin(self, config: Config) -> None:
-        """Record the settings now in force. The run is unfinished until it has metrics again."""
-        write_whole(self._config, config.to_toml().encode())
-        self._metrics.unlink(missing_ok=True)
+    def record(self, config: Config) -> None:
+        """Update `config.toml`, in those settings that a resumed run may change."""
+        if config == load_config(self._config):
+            return
+        stored, now = read_settings(self._config), config.settings()
+        train = {key: value for key, value in now["train"].items() if key in MAY_CHANGE}
+        stored |= {"data": now["data"], "train": _fixed(stored)["train"] | train}
+        write_whole(self._config, msgspec.toml.encode(stored))
+
+    def reopen(self) -> None:
+        """The run is unfinished until it has metrics again. Its models keep the last ones."""
+        with writing(self._metrics), suppress(FileNotFoundError):
+            self._metrics.replace(self._last_metrics)
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
-        write_whole(self._metrics, msgspec.json.format(msgspec.json.encode(metrics)) + b"\n")
+        write_json(self._last_metrics, metrics)
+        write_json(self._metrics, metrics)
 
     def check_vacant(self) -> None:
         """Refuse a folder with files that are not a run's."""
-        own = {self._lock.name, self._identity.name + PARTIAL, self.search.name}
-        if {path.name for path in self.path.glob("*")} - own and not self.is_run():
+        names = {path.name for path in self.path.glob("*") if not path.name.startswith(SCRATCH)}
+        if names - {self._lock.name, self.search.name} and not self.is_run():
             raise UserError(f"{self.path} holds files, but no run. Choose another --out.")
 
     def _claim(self, lock: FileLock, config: Config, data: Prepared) -> str:
@@ -124,19 +175,24 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as the run folder: {error}") from None
-        if self.is_run():
+        if self._config.exists() or self.models.exists() or self.checkpoints.exists():
             self._check_same(config, data)
+            self._check_resumable()
         else:
-            identity = Identity(FORMAT_VERSION, data.fingerprint)
-            write_whole(self._identity, msgspec.json.encode(identity))
-        if not self._config.exists():
-            with writing(self._encoder):
-                data.encoder.save(self._encoder)
-                sync(*self._encoder.iterdir(), self._encoder)
-            self.begin(config)
+            self._create(config, data)
         holder = f"process {os.getpid()} on {socket.gethostname()}, since {time.ctime()}"
         write_whole(self._holder, holder.encode())
         return holder
+
+    def _create(self, config: Config, data: Prepared) -> None:
+        """`config.toml` comes last, so that a job killed within this is simply started again."""
+        with writing(self._encoder), replacing(self._encoder) as new:
+            data.encoder.save(new)
+            checksums = {path.name: sha256(path) for path in sorted(new.iterdir())}
+            settings = _fixed(config.settings())
+            identity = Identity(FORMAT_VERSION, data.fingerprint, checksums, settings)
+            write_json(self._identity, identity)
+        write_whole(self._config, config.to_toml().encode())
 
     def _read_holder(self) -> str | None:
         try:
@@ -146,9 +202,8 @@ class RunFolder:
             return None
 
     def _check_same(self, config: Config, data: Prepared) -> None:
-        stored = self.config() if self._config.exists() else config
-        found = differences(stored, config, "model") | differences(stored, config, "train")
-        lines = [line for key, line in found.items() if key not in MAY_CHANGE]
+        stored = self._checked_config()
+        lines = [*_changes(_fixed(stored.settings()), _fixed(config.settings())).values()]
         if self.identity().data_fingerprint != data.fingerprint:
             changed = differences(stored, config, "data")
             changed.pop("cache", None)
@@ -157,17 +212,47 @@ class RunFolder:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(lines)}. Choose another --out."
             )
+        self.encoder()
+
+    def _check_resumable(self) -> None:
+        """Resuming discards the models after the checkpoint, which must spare a finished one."""
+        records = [path for path in (self._metrics, self._last_metrics) if path.exists()]
+        if not records or not saved_steps(self.models):
+            return
+        finished = self.best_step()
+        with suppress(OSError, msgspec.DecodeError, KeyError):
+            finished = msgspec.json.decode(records[0].read_bytes())["best_step"]
+        if max(saved_steps(self.checkpoints), default=-1) < finished:
+            raise UserError(
+                f"{self.path} holds a finished model, but not the checkpoint to go on from. To "
+                f"train it further, pass --train.warm-start {self.path} and another --out."
+            )
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Of the checkpoints or the models in `folder`, in ascending order."""
+    names = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 def differences(before: Config, now: Config, section: str) -> dict[str, str]:
     """A phrase for each setting of a section that has changed."""
-    old, new = (msgspec.structs.asdict(getattr(config, section)) for config in (before, now))
+    return _changes(*({section: config.settings()[section]} for config in (before, now)))
 
+
+def _changes(before: Settings, now: Settings) -> dict[str, str]:
     def shown(value: object) -> str:
         return "unset" if value is None else msgspec.json.encode(value).decode()
 
     return {
-        key: f"{section}.{key} was {shown(old[key])}, not {shown(value)}"
-        for key, value in new.items()
-        if value != old[key]
+        key: f"{section}.{key} was {shown(old)}, not {shown(new)}"
+        for section in before
+        for key in now[section] | before[section]
+        if (old := before[section].get(key)) != (new := now[section].get(key))
     }
+
+
+def _fixed(settings: Settings) -> Settings:
+    """Those that a run keeps for life. Its data is known by the fingerprint instead."""
+    train = {key: one for key, one in settings.get("train", {}).items() if key not in MAY_CHANGE}
+    return {"model": settings.get("model", {}), "train": train}

@@ -17,7 +17,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.serving.bundle import TableLayout
 from aefs_rec.serving.scorer import RowSource, Scorer, build_method
-from aefs_rec.training import checkpoint_files
+from aefs_rec.training import checkpoint
 from aefs_rec.training.checkpoint import best_model_path, loading
 from aefs_rec.training.job import earlier_encoder, load_data
 from aefs_rec.training.run_folder import RunFolder
@@ -28,13 +28,13 @@ SAMPLE_IDS = 2_000_000
 
 
 class SavedModel:
-    def __init__(self, run: Path) -> None:
-        self.folder = RunFolder(run)
+    def __init__(self, run: Path, backbones: Collection[str] = ()) -> None:
+        self.folder = RunFolder(run, backbones)
         self.config, self.encoder = self.folder.config(), self.folder.encoder()
         self.schema, self._path = self.encoder.schema, best_model_path(self.folder)
         self.method = build_method(self.schema, self.config.model, self.config.train.seed)
         with loading(self._path):
-            checkpoint_files.read(self._path, self.method.state_dict(), "dense.")
+            checkpoint.read(self._path, self.method.state_dict(), "dense.")
         places = max(self.schema.total_rows, FEWEST_ROWS)
         initial = initial_rows(places, self.method.table_widths, self.config.train)
         stride = scattering_stride(places)
@@ -86,10 +86,10 @@ class SavedModel:
     def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
         key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
         with loading(self._path):
-            _, pieces = checkpoint_files.stored_pieces(self._path, key)
+            _, pieces = checkpoint.stored_pieces(self._path, key)
         for piece in sorted(pieces, key=lambda piece: piece.offsets[0]):
             with loading(self._path):
-                rows = checkpoint_files.read_piece(self._path, key, piece).numpy()
+                rows = checkpoint.read_piece(self._path, key, piece).numpy()
             for start in range(0, len(rows), INIT_BLOCK):
                 yield piece.offsets[0] + start, rows[start : start + INIT_BLOCK, :width]
 

@@ -22,7 +22,7 @@ from aefs_rec.selection import SEARCHES
 from aefs_rec.selection.field_search import FieldSearch
 from aefs_rec.selection.optfs import OPEN_GATE, SEARCH_EPOCHS, OptFSRetraining, OptFSSearch
 from aefs_rec.storage import write_whole
-from aefs_rec.training import checkpoint_files
+from aefs_rec.training import checkpoint
 from aefs_rec.training.checkpoint import Checkpoints
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.pipeline import Pipeline
@@ -76,7 +76,7 @@ def after_any_search(
     world: World, config: Config, data: Prepared, folder: RunFolder, train_on: TrainOn
 ) -> FinalStage:
     """Run or resume the method's search. Once retraining has begun, its outcome stands."""
-    search, model = RunFolder(folder.search), config.model
+    search, model = RunFolder(folder.search, folder.backbones), config.model
     if model.method not in SEARCHES:
         return FinalStage(data, search)
     if config.train.warm_start:
@@ -179,9 +179,10 @@ def _early_epochs(search: Config) -> int:
 
 def _read_last(run: RunFolder, world: World, parts: dict[str, dict]) -> None:
     """From where the run ended, not from its best model."""
-    checkpoints = Checkpoints(run.checkpoints, world)
+    checkpoints = Checkpoints(run.checkpoints, world, run.identity())
     if (step := checkpoints.latest()) is None:
         raise UserError(f"Retraining needs the search's last checkpoint, in {run.checkpoints}.")
+    checkpoints.check(step)
     with checkpoints.reading(step) as path:
         for prefix, state in parts.items():
-            checkpoint_files.read(path, state, prefix)
+            checkpoint.read(path, state, prefix)

@@ -102,6 +102,7 @@ class Trainer:
         self._validate_if_due(monitor)  # a stop may have cut it short
         if self._finished():
             return
+        self.pipeline.world.on_first(self.folder.reopen)
         blocks = training_blocks(self.data, self.pipeline, progress.step)
         steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
         started = time.perf_counter()
@@ -177,7 +178,10 @@ class Trainer:
                 self.models.check(best.step)
             logger.info("Resuming %s from step %d.", self.folder.path, step)
         elif self.settings.warm_start:
-            warm_start(self.pipeline, self.data.encoder, RunFolder(Path(self.settings.warm_start)))
+            earlier = RunFolder(Path(self.settings.warm_start), self.folder.backbones)
+            warm_start(self.pipeline, self.data.encoder, earlier)
+            for warning in earlier.warnings():
+                logger.warning("%s: %s", earlier.path, warning)
         self._discard_all_but_checkpoint()
 
     def _discard_all_but_checkpoint(self) -> None:

@@ -15,7 +15,7 @@ from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.schema import Schema
-from aefs_rec.training import checkpoint_files
+from aefs_rec.training import checkpoint
 from aefs_rec.training.checkpoint import Checkpoints, best_model
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder, differences
@@ -47,17 +47,16 @@ def warm_start(pipeline: Pipeline, encoder: Encoder, earlier: RunFolder) -> None
     models, best = best_model(earlier, world)
     models.check(best)
     with models.reading(best) as path:
-        checkpoint_files.read(path, pipeline.method.state_dict(), "dense.")
+        checkpoint.read(path, pipeline.method.state_dict(), "dense.")
     moves = Moves(earlier.encoder(), encoder)
-    for name, table in checkpoint_files.flatten(tables.state(), "tables.").items():
+    for name, table in checkpoint.flatten(tables.state(), "tables.").items():
         kept = _carry_over(models, best, name, table, moves, world)
     # Without its squared gradients, a well-trained row would take the large steps of a new one.
-    checkpoints = Checkpoints(earlier.checkpoints, world)
+    checkpoints = Checkpoints(earlier.checkpoints, world, earlier.identity())
     last = checkpoints.latest()
     if last is not None and earlier.config().train.table_optimizer == settings.table_optimizer:
-        for name, table in checkpoint_files.flatten(
-            tables.optimizer_state(), "table_optimizer."
-        ).items():
+        checkpoints.check(last)
+        for name, table in checkpoint.flatten(tables.optimizer_state(), "table_optimizer.").items():
             if isinstance(table, ShardedTensor):
                 _carry_over(checkpoints, last, name, table, moves, world)
     logger.info(
@@ -107,15 +106,15 @@ def _carry_over(
 ) -> int:
     """Ranks take turns to read pieces, and send each row to its owner. Returns the rows moved."""
     with source.reading(step) as path:
-        (rows_before, *widths), pieces = checkpoint_files.stored_pieces(path, name)
+        (rows_before, *widths), pieces = checkpoint.stored_pieces(path, name)
     inverse = pow(scattering_stride(rows_before), -1, rows_before)
-    rows_now, (first, shard) = table.size(0), checkpoint_files.local_rows(table)
+    rows_now, (first, shard) = table.size(0), checkpoint.local_rows(table)
     starts, stride, moved = world.gather(first), scattering_stride(rows_now), 0
     for turn in range(0, len(pieces), world.size):
         values, ids = torch.empty(0, *widths), np.empty(0, np.int64)
         with source.reading(step) as path:
             for piece in pieces[turn + world.rank :][:1]:
-                values = checkpoint_files.read_piece(path, name, piece)
+                values = checkpoint.read_piece(path, name, piece)
                 ids = moves((piece.offsets[0] + np.arange(len(values))) * inverse % rows_before)
         kept = torch.from_numpy(ids >= 0)
         places, order = torch.from_numpy(ids * stride % rows_now)[kept].sort()

@@ -48,7 +48,7 @@ def test_init_train_evaluate_profile_export_predict_recommend(tmp_path):
     assert measured["traffic"]["lookups"] == pytest.approx(planned["traffic"]["lookups"], rel=0.4)
     assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
 
-    assert "0.000% of the selections flip" in succeed("export", run, "--out", bundle)
+    assert "0.000% of the selections flip" in succeed("export", run, "--out", bundle, "--catalogue")
     served = json.loads(succeed("evaluate", bundle, new, "--json"))
     assert served.pop("selection") == trained.pop("selection")
     assert served == pytest.approx(trained, abs=1e-5)

@@ -122,7 +122,7 @@ def test_a_newer_bundle_is_refused(files, bundle, tmp_path):
 
 def test_export_replaces_only_a_bundle_and_only_when_it_succeeds(files, bundle, tmp_path):
     out = Path(shutil.copytree(bundle, tmp_path / "out"))
-    columns = ["--user-column", "user", "--item-column", "nothing"]
+    columns = ["--catalogue", "--user-column", "user", "--item-column", "nothing"]
     failed = aefs("export", files / "run", "--out", out, "--dtype", "int8", *columns)
     assert (failed.returncode, "'nothing'" in failed.stderr) == (2, True)
     assert (out / "bundle.json").read_bytes() == (bundle / "bundle.json").read_bytes()
@@ -139,10 +139,11 @@ def test_a_run_without_its_data_is_exported_with_a_warning_if_that_matters(files
     run = Path(shutil.copytree(files / "run", tmp_path / "run"))
     settings = (run / "config.toml").read_text()
     (run / "config.toml").write_text(settings.replace(str(files / "train.parquet"), "gone.parquet"))
-    export = ["export", run, "--out", tmp_path / "out", "--data", files / "valid.parquet"]
-    assert aefs(*export, "--no-catalogue").stderr == ""
-    assert "was trained. The bundle has no catalogue." in aefs(*export).stderr
-    done = aefs(*export, "--user-column", "user")
+    export = ["export", run, "--out", tmp_path / "out"]
+    assert aefs(*export, "--data", files / "valid.parquet").stderr == ""
+    done = aefs(*export)
+    assert (done.returncode, "in which it was trained" in done.stderr) == (0, True)
+    done = aefs(*export, "--catalogue")
     assert (done.returncode, "data cannot be read. gone.parquet" in done.stderr) == (2, True)
 
 

@@ -38,7 +38,7 @@ def train_all(world, files):
         if name.startswith("no-lists"):
             config = config.updated({"data": {"ignore": ["history", "tags"]}})
         scores[name] = shop.train(world, config, run)
-        options = ExportOptions(no_catalogue=True, onnx=name in IN_ONNX)
+        options = ExportOptions(onnx=name in IN_ONNX)
         assert export(run, files / f"bundle-{name}", options).change.largest_score_change < 1e-6
     return scores
 

@@ -86,7 +86,7 @@ def limit_files():
 
 def test_a_failed_write_leaves_the_last_checkpoint_whole(log, tmp_path):
     assert "Cannot write" in train(2, log, tmp_path, sabotage=After(19, limit_files), expect=1)
-    assert not list(tmp_path.glob("*/scratch-*"))
+    assert not list(tmp_path.glob("**/*scratch-*"))
     assert "from step 10" in train(1, log, tmp_path)
 
 

@@ -11,6 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.checkpoint import FileSystemReader
 
+from aefs_rec.training.checkpoint import seal
 from aefs_rec.training.pipeline import Pipeline
 from tests import runs
 from tests.harness import Job, on_ranks, until
@@ -124,6 +125,7 @@ def flip_a_bit_of_a_table(checkpoint):
     content = bytearray((checkpoint / piece.relative_path).read_bytes())
     content[piece.offset + piece.length // 2] ^= 1
     (checkpoint / piece.relative_path).write_bytes(content)
+    seal(checkpoint)  # as in a large file, of which the seal covers only the end
 
 
 def drop_a_piece_from_the_index(checkpoint):
@@ -131,6 +133,7 @@ def drop_a_piece_from_the_index(checkpoint):
     max(index.state_dict_metadata.values(), key=lambda tensor: len(tensor.chunks)).chunks.pop()
     index.storage_meta = None
     (checkpoint / ".metadata").write_bytes(pickle.dumps(index))
+    seal(checkpoint)
 
 
 def lose_the_best_model(checkpoint):
@@ -142,12 +145,18 @@ def claim_other_data(checkpoint):
 
 
 def put_in_a_model(checkpoint):
-    model = max((checkpoint.parents[1] / "models").iterdir())
+    model = max((checkpoint.parents[1] / "models").glob("step-*"))
     shutil.copytree(model, checkpoint, dirs_exist_ok=True)
+
+
+def change_the_progress(checkpoint):
+    notes = checkpoint / "notes.json"
+    notes.write_text(notes.read_text().replace('"planned_steps":50', '"planned_steps":51'))
 
 
 def name_a_function_in_the_index(checkpoint):
     (checkpoint / ".metadata").write_bytes(b"cos\ngetpid\n(tR.")
+    seal(checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +168,7 @@ def name_a_function_in_the_index(checkpoint):
         (lose_the_best_model, "models/step-"),
         (claim_other_data, "other data"),
         (put_in_a_model, "lacks the dense_optimizer"),
+        (change_the_progress, "notes.json is damaged"),
         (name_a_function_in_the_index, "os.getpid"),
     ],
 )
