@@ -1,10 +1,10 @@
-"""TorchX's `dist.ddp`, taking the script as its first argument and with defaults that fit."""
+"""TorchX's `dist.ddp`, with our launcher and defaults for our jobs, and unchanged for others."""
 
 import shlex
 import socket
 import sys
 from pathlib import Path
-from typing import Dict, List, Optional  # noqa: UP035
+from typing import Dict, List, Optional
 
 import torchx
 from torchx import specs
@@ -15,26 +15,29 @@ GPU_RANK = specs.Resource(cpu=4, gpu=1, memMB=16384)
 
 
 # TorchX 0.7 reads this signature and docstring from the source, and knows no `X | None`.
+# ruff: noqa: UP006, UP035, UP045
 def ddp(
     *script_args: str,
-    script: Optional[str] = None,  # noqa: UP045
-    m: Optional[str] = None,  # noqa: UP045
+    script: Optional[str] = None,
+    m: Optional[str] = None,
     image: str = torchx.IMAGE,
     name: str = "/",
-    h: Optional[str] = None,  # noqa: UP045
-    cpu: int = 0,
+    h: Optional[str] = None,
+    cpu: Optional[int] = None,
     gpu: int = 0,
-    memMB: int = 0,
+    memMB: Optional[int] = None,
     j: str = "1x2",
-    env: Optional[Dict[str, str]] = None,  # noqa: UP006, UP045
+    env: Optional[Dict[str, str]] = None,
     max_retries: int = 0,
-    rdzv_port: int = 0,
+    rdzv_port: Optional[int] = None,
     rdzv_backend: str = "c10d",
-    mounts: Optional[List[str]] = None,  # noqa: UP006, UP045
+    mounts: Optional[List[str]] = None,
     debug: bool = False,
     tee: int = 3,
 ) -> specs.AppDef:
     """Run a script on every rank: torchx run dist.ddp -j 2x4 aefs_rec/train.py [flags]
+
+    Other projects' jobs, named by --script or -m, get TorchX's own dist.ddp and its defaults.
 
     Args:
         script_args: the script, unless --script or -m names it, and then its arguments
@@ -43,44 +46,34 @@ def ddp(
         image: container image
         name: job name, as {experiment}/{run}
         h: a named resource, instead of cpu, gpu and memMB
-        cpu: cores for each replica (0 is 2 for each rank, or 4 with GPUs)
-        gpu: GPUs for each replica (-1 is one for each rank)
-        memMB: memory for each replica (0 is 4 GB for each rank, or 16 GB with GPUs)
+        cpu: cores for each replica (2; in aefs jobs 2 a rank, or 4 with GPUs)
+        gpu: GPUs for each replica (-1 is one for each rank, and makes it an aefs job)
+        memMB: memory for each replica (1024; in aefs jobs 4 GB a rank, or 16 GB with GPUs)
         j: {replicas}x{ranks in each}
         env: environment variables, as A=1,B=2
-        max_retries: restarts after a failure, each of which resumes the run
-        rdzv_port: the port on which replicas meet (0 is one that is free here)
+        max_retries: restarts after a failure
+        rdzv_port: the rendezvous port (29500; in aefs jobs one that is free here)
         rdzv_backend: torchrun's rendezvous backend
         mounts: volumes, as type=bind,src=/host,dst=/job
         debug: turn on torch.distributed's debug output
         tee: streams to show: 0 none, 1 stdout, 2 stderr, 3 both
     """
-    if script is None and m is None and script_args:
-        script, script_args = script_args[0], script_args[1:]
+    options = {key: value for key, value in locals().items() if value is not None}
+    del options["script_args"]
+    for key in options.keys() & {"cpu", "memMB", "rdzv_port"}:  # TorchX parses these as text
+        options[key] = int(options[key])
+    if script is None and m is None and script_args:  # a form that TorchX itself refuses
+        options["script"], script_args = script_args[0], script_args[1:]
+    elif gpu >= 0 and not _is_ours(Path(script or (m or "").replace(".", "/"))):
+        return dist.ddp(*script_args, **options)
     ranks = dist.parse_nnodes(j)[2]
     if 0 < gpu < ranks:
         print(f"aefs: -j {j} needs {ranks} GPUs a replica, but --gpu is {gpu}.", file=sys.stderr)
         sys.exit(2)
     each = GPU_RANK if gpu else CPU_RANK
-    app = dist.ddp(
-        *script_args,
-        script=script,
-        m=m,
-        image=image,
-        name=name,
-        h=h,
-        cpu=cpu or each.cpu * ranks,
-        gpu=ranks if gpu < 0 else gpu,
-        memMB=memMB or each.memMB * ranks,
-        j=j,
-        env=env,
-        max_retries=max_retries,
-        rdzv_port=rdzv_port or _free_port(),
-        rdzv_backend=rdzv_backend,
-        mounts=mounts,
-        debug=debug,
-        tee=tee,
-    )
+    defaults = {"cpu": each.cpu * ranks, "memMB": each.memMB * ranks, "rdzv_port": _free_port()}
+    options |= {key: options.get(key) or default for key, default in defaults.items()}
+    app = dist.ddp(*script_args, **options | {"gpu": ranks if gpu < 0 else gpu})
     # The local scheduler never retries, so torchrun does; a cluster's also replaces lost hosts.
     launcher = f"exec python3 -m aefs_rec.launcher --max_restarts {max_retries}"
     if sys.prefix != sys.base_prefix:  # torchx may be run from an environment that is not active
@@ -90,7 +83,14 @@ def ddp(
     return app
 
 
+def _is_ours(program: Path) -> bool:
+    """Whether a script, or a module written as a path, is in the package or its checkout."""
+    top = program.parts[0] if program.parts else ""
+    in_checkout = top in ("benchmarks", "examples") and Path("aefs_rec/train.py").is_file()
+    return in_checkout or "aefs_rec" in (top, program.parent.name)
+
+
 def _free_port() -> int:
-    """Two jobs on one port would share a store without noticing."""
+    """A port for the rendezvous: two jobs on a fixed one would share a store without noticing."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -15,7 +15,7 @@ class JobFailure(Exception):
 
 
 def exit_now(message: str | None, code: int) -> NoReturn:
-    """Python's own exit would wait for threads that are waiting for a lost rank."""
+    """Print `message` and exit without joining threads, which may be waiting for a lost rank."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         if message:

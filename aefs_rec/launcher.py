@@ -1,4 +1,4 @@
-"""torchrun, with its flags. A job on one host meets in a private file and opens no public port."""
+"""torchrun, with its flags. On one host, the rendezvous is a private file and no port is public."""
 
 import os
 import signal
@@ -28,9 +28,9 @@ def main(arguments: list[str]) -> int:
         if os.environ.get("TORCHX_JOB_ID", "").startswith("local_cwd:"):
             terminate_with_parent()
             # TorchX gives all replicas of a local job the same folder for logs.
-            _meet_in(Path(os.environ["PET_LOG_DIR"], flags.rdzv_id), flags)
+            _rendezvous_in(Path(os.environ["PET_LOG_DIR"], flags.rdzv_id), flags)
         elif flags.nnodes in ("1", "1:1"):
-            _meet_in(Path(stack.enter_context(tempfile.TemporaryDirectory())), flags)
+            _rendezvous_in(Path(stack.enter_context(tempfile.TemporaryDirectory())), flags)
         else:
             patience = flags.monitor_interval + STUCK_SECONDS
             threading.Thread(target=_exit_if_cut_off, args=(patience,), daemon=True).start()
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _meet_in(folder: Path, flags: Namespace) -> None:
+def _rendezvous_in(folder: Path, flags: Namespace) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     flags.standalone, flags.local_addr = False, "127.0.0.1"
     flags.rdzv_backend, flags.rdzv_endpoint = "c10d", str(folder / "launchers.store")
@@ -54,7 +54,7 @@ def _meet_in(folder: Path, flags: Namespace) -> None:
 
 
 def _exit_if_cut_off(patience: float) -> None:
-    """Over a cut link torchrun waits for its store, and does not see that its ranks have ended."""
+    """Exit if the ranks end unnoticed, as when torchrun waits for its store over a cut link."""
     noticed = time.monotonic()
     while time.monotonic() < noticed + patience:
         time.sleep(1)
@@ -64,11 +64,11 @@ def _exit_if_cut_off(patience: float) -> None:
             states = set()
         if states != {psutil.STATUS_ZOMBIE}:
             noticed = time.monotonic()
-    exit_now("This host's ranks have ended, and it cannot reach the host where they met.", 1)
+    exit_now("This host's ranks have ended, and it cannot reach the rendezvous host.", 1)
 
 
 def _report(error: ChildFailedError) -> int:
-    """A rank that exited has said why; one that was killed could not."""
+    """The first failed rank's exit code. Names the signal that killed it, if one did."""
     rank, failure = error.get_first_failure()
     if failure.exitcode >= 0:
         return failure.exitcode

@@ -22,7 +22,7 @@ from aefs_rec.config.run import load_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
-from aefs_rec.distributed.process import keep_freed_memory
+from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import train_on
@@ -109,7 +109,7 @@ def main() -> None:
     flags = tyro.cli(Flags, description=__doc__)
     split = "test" if flags.table == "methods" else "valid"
     keep_freed_memory()
-    with join_world() as world:
+    with join_world() as world, own_cores(world):
         for name in flags.data:
             data, rows = prepare(data_config(name, flags.source)), []
             for title, variant in (METHODS[name] if split == "test" else ABLATIONS).items():

@@ -11,6 +11,7 @@ import tyro
 
 from aefs_rec.config.commands import Dtype, ExportOptions
 from aefs_rec.config.run import Config
+from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.export.bundling import export
 from aefs_rec.text import size_text
 from aefs_rec.training.job import train
@@ -18,6 +19,7 @@ from benchmarks.datasets import data_config
 
 
 def main(datasets: tuple[str, ...] = ("criteo", "movielens"), source: Path | None = None) -> None:
+    keep_freed_memory()
     print("| Data | `--dtype` | Tables | Of `none`'s | Test AUC | Change | Flipped |")
     print("|---" * 7 + "|")
     for name in datasets:

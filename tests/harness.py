@@ -15,15 +15,21 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
+import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 DEVICE = os.environ.get("AEFS_TEST_DEVICE", "cpu")
+RANKS = 2 if DEVICE == "cpu" else min(2, torch.cuda.device_count())
+"""For a test that is best run on two ranks, but is still worth running on a single GPU."""
 
 _context = multiprocessing.get_context("forkserver")
 if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or commands would choose this host's GPUs
     # This saves each rank several seconds. FBGEMM's import starts CUDA, which survives no fork.
     _context.set_forkserver_preload(["aefs_rec.training.job"])
+else:
+    _context.set_forkserver_preload(["torch", "pyarrow"])
 
 
 class _Process(_context.Process):
@@ -34,12 +40,8 @@ class _Process(_context.Process):
 
 def on_ranks(size, function, *arguments, timeout=180):
     """Call `function(world, *arguments)` on each of `size` ranks; returns their results."""
-    if DEVICE == "cuda":
-        import pytest
-        import torch
-
-        if size > torch.cuda.device_count():
-            pytest.skip(f"needs {size} GPUs")
+    if DEVICE == "cuda" and size > torch.cuda.device_count():
+        pytest.skip(f"needs {size} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             _Process(target=_rank, args=(folder, rank, size, function, arguments))

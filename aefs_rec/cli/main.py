@@ -1,4 +1,4 @@
-"""The `aefs` command. A subcommand's module is imported only when it runs."""
+"""The `aefs` command, which tunes its process and then imports only the subcommand's module."""
 
 import atexit
 import gc
@@ -9,7 +9,11 @@ import sys
 import time
 from importlib import import_module, metadata
 
-from aefs_rec.distributed.process import terminate_with_parent
+from aefs_rec.distributed.process import (
+    keep_freed_memory,
+    quiet_dependencies,
+    terminate_with_parent,
+)
 from aefs_rec.errors import JobFailure, UserError, exit_now
 
 COMMANDS = {
@@ -46,12 +50,14 @@ def main(arguments: list[str] | None = None) -> None:
         terminate_with_parent()
     # Read when torch loads. Its idle threads would spin on the cores that read the input.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    keep_freed_memory()
     atexit.register(gc.freeze)  # or Python spends most of a second collecting torch's objects
     try:
         if command not in COMMANDS:
             raise UserError(f"There is no command {command!r}.\n{USAGE}")
         module = import_module(f"aefs_rec.cli.{COMMANDS[command][0]}")
-        getattr(module, f"{command}_command")(rest)
+        with quiet_dependencies():
+            getattr(module, f"{command}_command")(rest)
         sys.stdout.flush()
     except UserError as error:
         if not is_first_rank():

@@ -17,7 +17,6 @@ from aefs_rec.cli.training import quality_line
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.data import Format
-from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.errors import UserError
 from aefs_rec.text import printable, size_text, titled
 
@@ -83,7 +82,6 @@ def open_predictor(flags: ModelFlags, catalogue: bool = False) -> "Predictor":
     from aefs_rec.serving.bundle import is_bundle
     from aefs_rec.serving.predictor import Predictor
 
-    keep_freed_memory()
     if is_bundle(flags.model):
         return Predictor(flags.model, backbone=flags.backbones)
     check_run(flags.model)

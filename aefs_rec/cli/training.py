@@ -16,6 +16,7 @@ from aefs_rec.config.commands import CompareConfig, ComparedMethod, CostName, lo
 from aefs_rec.config.data import DataConfig, Format
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
+from aefs_rec.distributed.process import own_cores
 from aefs_rec.errors import UserError
 from aefs_rec.metrics import Selection
 from aefs_rec.text import rates_text, size_text, titled
@@ -52,9 +53,9 @@ class TrainFlags(ConfigFlags, kw_only=True):
 def train_command(arguments: list[str]) -> None:
     flags = parse_with_config("train", TrainFlags, arguments)
     check_installation()
-    from aefs_rec.training.job import train
+    from aefs_rec.training.job import run_job
 
-    metrics = train(flags.settings, flags.out)
+    metrics = run_job(flags.settings, flags.out, own_cores)
     if is_first_rank():
         print(run_summary(metrics, flags.settings.model))
 

@@ -18,7 +18,7 @@ from aefs_rec.compare.verdict import decide
 from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import FieldSubset, Prepared
-from aefs_rec.distributed.process import keep_freed_memory
+from aefs_rec.distributed.process import own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
 from aefs_rec.serving.scorer import SCORING_ROWS
@@ -114,9 +114,10 @@ MARKER = ".comparison"
 
 def compare(config: Config, plan: CompareConfig, out: Path) -> Results:
     """Run, or resume, the comparison in `out`, on whatever ranks were started."""
-    keep_freed_memory()
     with join_world(config.train.device, config.train.timeout) as world:
-        return compare_on(world, config, plan, world.patiently(lambda: load_data(config.data)), out)
+        data = world.patiently(lambda: load_data(config.data))
+        with own_cores(world):
+            return compare_on(world, config, plan, data, out)
 
 
 def compare_on(

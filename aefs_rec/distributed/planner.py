@@ -39,10 +39,6 @@ GPU_KERNELS = {"auto": ["fused", "fused_uvm"], "device": ["fused"], "host": ["fu
 RESERVED = 0.1
 """The share of free memory that is left for everything but the tables."""
 
-# These warn about tools and tracing modes that are not in use.
-logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
-logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
-
 
 class JointTable(EmbeddingBagCollection):
     """A type of its own, so that a model's other collections keep their own sharders."""

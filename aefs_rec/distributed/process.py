@@ -1,17 +1,26 @@
-"""What belongs to a whole process: its signals, its allocator and its cores."""
+"""Process-wide state: signals, the environment, loggers, the allocator and cores.
+
+The context managers restore what they change. Only programs call the rest, never the library.
+"""
 
 import ctypes
+import logging
 import os
 import platform
 import signal
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from aefs_rec.distributed.world import World
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TERMINATED = 128 + signal.SIGTERM
 """The exit code after SIGTERM. It is not 0, so that a scheduler runs the job again."""
 
@@ -29,8 +38,54 @@ def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
 
 
+@contextmanager
+def default_environment(variables: dict[str, str]) -> Iterator[None]:
+    """Within this, those of `variables` that were unset are set."""
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def keep_root_logger() -> Iterator[None]:
+    """Stop FBGEMM's `logging.info` from configuring a root logger that has no handler yet.
+
+    The caller's own `logging.basicConfig` would then do nothing.
+    """
+    if logging.root.handlers or (handler := logging.lastResort) is None:
+        yield
+        return
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+@contextmanager
+def quiet_dependencies() -> Iterator[None]:
+    """Within this, torch and TorchRec do not warn about things that a user cannot change."""
+    # These warn about tools and tracing modes that are not in use.
+    names = ("torchrec.distributed.planner", "torch.fx._symbolic_trace")
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    with warnings.catch_warnings(), keep_root_logger():
+        warnings.filterwarnings("ignore", ".*ShardedTensor", FutureWarning)  # TorchRec's shards
+        warnings.filterwarnings("ignore", ".*assuming the intent is to load in a single process")
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
+
+
 def terminate_with_parent() -> None:
-    """Launchers give their children sessions of their own, so a killed launcher orphans them."""
+    """Send this process SIGTERM when its parent dies: a killed launcher would orphan its ranks."""
     parent = os.getppid()
 
     def watch() -> None:
@@ -41,19 +96,12 @@ def terminate_with_parent() -> None:
     threading.Thread(target=watch, name="aefs-parent", daemon=True).start()
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
 def keep_freed_memory() -> None:
-    """By default glibc returns large blocks to the kernel, and each step faults them in anew."""
+    """Stop glibc from returning large blocks to the kernel, only to fault them in the next step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 1 << 28)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-
-
-if TYPE_CHECKING:
-    from aefs_rec.distributed.world import World
 
 
 @contextmanager

@@ -1,102 +1,114 @@
-"""How the ranks find each other, and the network interface on which they then listen."""
+"""The job's key-value store: the rendezvous that starts a job, and the roll call that ends one."""
 
 import ipaddress
 import os
 import socket
+import sys
+import threading
 import time
+import traceback
 import uuid
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import psutil
 import torch.distributed as dist
 
-from aefs_rec.errors import JobFailure
+from aefs_rec.errors import JobFailure, UserError, exit_now
 
 STORE_VARIABLE = "AEFS_STORE_FILE"
-"""How the launcher tells the ranks of a single-host job where to meet."""
-LEAST_PATIENCE = 60
-"""Seconds. Ranks start further apart than they ever are later."""
+"""Set by the launcher of a single-host job to the path of the ranks' `FileStore`."""
+MIN_RENDEZVOUS_SECONDS = 60
+POLL_SECONDS = 0.5
+ANSWER_SECONDS = 3.0
+_PACKAGE = Path(__file__).parents[1]
 
 
-class Place(msgspec.Struct, frozen=True):
+class RankInfo(msgspec.Struct, frozen=True):
+    """What a rank tells the others at the rendezvous."""
+
     host: str
     gpus: tuple[str, ...]
-    """The UUIDs of those that it can use. Containers and Slurm steps each number theirs from 0."""
-    network: str
-    """The same for ranks that share a loopback interface."""
-    address: str | None
-    """From which this rank reaches rank 0's host."""
+    """UUIDs of its usable GPUs. Indices are ambiguous: each container numbers its own from 0."""
+    current_gpu: int = 0
+    network: str = ""
+    """Equal for ranks that share a loopback interface."""
+    address: str | None = None
+    """Its address on the route to rank 0's host."""
 
 
-def meet(
-    url: str | None, timeout: int, gpus: tuple[str, ...]
-) -> tuple[dist.Store, int, list[Place]]:
-    """A store that only this attempt of the job uses, this rank, and where all ranks are."""
-    patience = timedelta(seconds=max(timeout, LEAST_PATIENCE))
-    here = Place(
-        socket.gethostname(), gpus, _network(), _address_towards(os.environ.get("MASTER_ADDR"))
-    )
+def rendezvous(
+    url: str | None, timeout: int, gpus: tuple[str, ...], current_gpu: int
+) -> tuple[dist.Store, int, list[RankInfo]]:
+    """Returns a store that only this attempt of the job uses, this rank, and all ranks' info."""
+    limit = timedelta(seconds=max(timeout, MIN_RENDEZVOUS_SECONDS))
+    address = _address_towards(os.environ.get("MASTER_ADDR"))
+    own = RankInfo(socket.gethostname(), gpus, current_gpu, _network(), address)
     try:
-        store, rank, size = _open_store(url, patience)
-        store.set_timeout(patience)
-        attempt = _greet(store, rank, size, patience)
-        attempt.set(f"place/{rank}", msgspec.json.encode(here).decode())
-        places = [attempt.get(f"place/{other}") for other in range(size)]
+        store, rank, size = _open_store(url, limit)
+        store = dist.PrefixStore(_agree_on_prefix(store, rank, size, limit), store)
+        store.set(f"info/{rank}", msgspec.json.encode(own).decode())
+        store.wait(keys := [f"info/{other}" for other in range(size)], limit)
+        return store, rank, [msgspec.json.decode(store.get(key), type=RankInfo) for key in keys]
     except RuntimeError as error:
         raise JobFailure(
-            f"Rank {os.environ.get('RANK', 0)} on {here.host} could not meet the other ranks "
-            f"within {patience.total_seconds():.0f} s: {str(error).splitlines()[0]}"
+            f"Rank {os.environ.get('RANK', 0)} on {own.host} could not complete the rendezvous "
+            f"within {limit.total_seconds():.0f} s: {str(error).splitlines()[0]}"
         ) from None
-    return attempt, rank, [msgspec.json.decode(place, type=Place) for place in places]
 
 
-def choose_interface(rank: int, places: list[Place]) -> None:
-    """Left alone, gloo listens wherever the host's name points, be that public or loopback."""
-    if len({place.network for place in places}) == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        return
-    others = (place.address for place in places if place.network != places[rank].network)
-    address = places[rank].address or _address_towards(next(filter(None, others), None))
+def interface_variables(rank: int, ranks: list[RankInfo]) -> dict[str, str]:
+    """Where to listen. By default gloo follows the host's name, be that public or loopback."""
+    if len({info.network for info in ranks}) == 1:
+        return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    others = (info.address for info in ranks if info.network != ranks[rank].network)
+    address = ranks[rank].address or _address_towards(next(filter(None, others), None))
     for name, addresses in psutil.net_if_addrs().items():
         if any(one.address == address for one in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            return {"GLOO_SOCKET_IFNAME": name}
+    return {}
 
 
-def _open_store(url: str | None, patience: timedelta) -> tuple[dist.Store, int, int]:
+def _open_store(url: str | None, limit: timedelta) -> tuple[dist.Store, int, int]:
+    if (group := dist.group.WORLD) is not None:
+        return dist.PrefixStore("aefs", group.get_group_store()), group.rank(), group.size()
     if not url and "RANK" not in os.environ:
         return dist.HashStore(), 0, 1
     if not url and STORE_VARIABLE in os.environ:
-        store = dist.FileStore(os.environ[STORE_VARIABLE], -1)
-        return store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return next(dist.rendezvous(url or "env://", timeout=patience))
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        store: dist.Store = dist.FileStore(os.environ[STORE_VARIABLE], -1)
+    else:
+        store, rank, size = next(dist.rendezvous(url or "env://", timeout=limit))
+    store.set_timeout(limit)
+    return store, rank, size
 
 
-def _greet(store: dist.Store, rank: int, size: int, patience: timedelta) -> dist.Store:
-    """Rank 0 gives the others a new prefix, since the store may hold an earlier attempt's keys.
+def _agree_on_prefix(store: dist.Store, rank: int, size: int, limit: timedelta) -> str:
+    """Rank 0 hands out a new key prefix, since the store may hold an earlier attempt's keys.
 
-    torchrun's count of restarts will not do, because it differs between hosts.
+    torchrun's count of restarts cannot serve as one, because it differs between hosts.
     """
     token = uuid.uuid4().hex
     if rank:
-        store.set(f"hello/{rank}", token)
-        prefix = store.get(f"welcome/{token}").decode()
+        store.set(f"request/{rank}", token)
+        store.wait([f"reply/{token}"], limit)
+        prefix = store.get(f"reply/{token}").decode()
         store.set(f"{prefix}-arrived/{rank}", "")
-        return dist.PrefixStore(prefix, store)
-    deadline, missing = time.monotonic() + patience.total_seconds(), list(range(1, size))
-    welcomed = set()
+        return prefix
+    deadline, missing = time.monotonic() + limit.total_seconds(), list(range(1, size))
+    answered = set()
     while missing := [one for one in missing if not store.check([f"{token}-arrived/{one}"])]:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"no word from rank {', '.join(map(str, missing))}.")
-        for key in (f"hello/{one}" for one in missing):
-            if store.check([key]) and (guest := store.get(key).decode()) not in welcomed:
-                store.set(f"welcome/{guest}", token)
-                welcomed.add(guest)
+        for key in (f"request/{one}" for one in missing):
+            if store.check([key]) and (request := store.get(key).decode()) not in answered:
+                store.set(f"reply/{request}", token)
+                answered.add(request)
         time.sleep(0.02)
-    return dist.PrefixStore(token, store)
+    return token
 
 
 def _network() -> str:
@@ -117,3 +129,130 @@ def _address_towards(host: str | None) -> str | None:
             address = probe.getsockname()[0]
         return None if ipaddress.ip_address(address).is_loopback else address
     return None
+
+
+class Answer(msgspec.Struct, frozen=True):
+    state: Literal["mistake", "failed", "busy", "waiting"]
+    """`waiting` is a rank whose collective failed; `busy` one that has noticed nothing."""
+    detail: str
+
+
+class RollCall:
+    """After an error on any rank, all ranks report their state and agree on the cause.
+
+    A failed collective says only that some peer was late or gone. So each rank keeps a thread that
+    answers through the store. If `may_exit`, it also ends a process whose main thread is stuck.
+    """
+
+    def __init__(
+        self, store: dist.Store, rank: int, hosts: list[str], timeout: int, may_exit: bool
+    ) -> None:
+        self._store, self._rank, self._hosts, self._timeout = store, rank, hosts, timeout
+        self._watched, self._may_exit = threading.get_ident(), may_exit
+        self._own: Answer | None = None
+        self._verdict: Exception | None = None
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="aefs-roll-call", daemon=True)
+        if len(hosts) > 1:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join(POLL_SECONDS)
+
+    def explain(self, error: Exception) -> Exception:
+        """Tell the other ranks of `error`; returns what to raise, which is `error` for a bug."""
+        if len(self._hosts) == 1:
+            return error
+        self._own = own = _answer_for(error)
+        self._wake.set()
+        self._thread.join(ANSWER_SECONDS + 2)  # over a cut link, the store never answers
+        if own.state == "failed" and not isinstance(error, JobFailure):
+            return error
+        if self._verdict is None and own.state == "waiting":
+            return JobFailure(
+                f"{self._name(self._rank)} lost contact with the rendezvous at {self._name(0)}: "
+                f"that host has failed or the network is cut. {own.detail}"
+            )
+        return self._verdict or error
+
+    def _watch(self) -> None:
+        try:
+            while not self._wake.wait(POLL_SECONDS) and not self._store.check(["alarm"]):
+                pass
+            if self._wake.is_set() and self._own is None:
+                return
+            self._verdict = verdict = self._judge(self._call())
+        except RuntimeError:  # the store is gone, and the next collective will fail too
+            return
+        if self._may_exit and not self._wake.wait(1):  # the rank at fault prints first
+            mistake = isinstance(verdict, UserError)
+            exit_now(None if mistake and self._rank else str(verdict), 2 if mistake else 1)
+
+    def _call(self) -> dict[int, Answer]:
+        self._store.set("alarm", "")
+        deadline = time.monotonic() + ANSWER_SECONDS
+        answers: dict[int, Answer] = {}
+        given = None
+        while True:
+            if (own := self._own or given or Answer("busy", self._position())) != given:
+                self._store.set(f"answer/{self._rank}", msgspec.json.encode(own).decode())
+                given = own
+            open_ranks = [
+                rank
+                for rank in range(len(self._hosts))
+                if rank not in answers or answers[rank].state == "busy"
+            ]
+            if not open_ranks or time.monotonic() > deadline:
+                return dict(sorted(answers.items()))
+            time.sleep(0.05)
+            for rank in open_ranks:
+                if self._store.check([key := f"answer/{rank}"]):
+                    answers[rank] = msgspec.json.decode(self._store.get(key), type=Answer)
+
+    def _judge(self, answers: dict[int, Answer]) -> Exception:
+        def having(state: str) -> dict[int, str]:
+            return {rank: one.detail for rank, one in answers.items() if one.state == state}
+
+        for state, kind in (("mistake", UserError), ("failed", JobFailure)):
+            for rank, detail in (found := having(state)).items():
+                everywhere = len(found) == len(self._hosts)
+                return kind(detail if everywhere else f"{self._name(rank)} failed: {detail}")
+        if silent := [self._name(rank) for rank in range(len(self._hosts)) if rank not in answers]:
+            return JobFailure(
+                f"No answer from {', '.join(silent)}: killed, frozen or cut off from the network."
+            )
+        if busy := [f"{self._name(rank)} is stuck in {at}" for rank, at in having("busy").items()]:
+            return JobFailure(
+                f"{'; '.join(busy)}. The others waited {self._timeout} s (train.timeout)."
+            )
+        return JobFailure(f"All ranks run, but cannot reach each other. {answers[0].detail}")
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._hosts[rank]}"
+
+    def _position(self) -> str:
+        frame = sys._current_frames().get(self._watched)
+        return _innermost(traceback.extract_stack(frame)) if frame else "its exit"
+
+
+def _answer_for(error: Exception) -> Answer:
+    if isinstance(error, UserError | JobFailure):
+        return Answer("mistake" if isinstance(error, UserError) else "failed", str(error))
+    text = str(error).partition("\n")[0]
+    # gloo's errors have no type of their own: only the source file in their text tells them apart.
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in text):
+        return Answer("waiting", f"({text.partition('] ')[2].partition('. ')[0] or text})")
+    at = _innermost(traceback.extract_tb(error.__traceback__))
+    return Answer("failed", f"{type(error).__name__}: {text}, in {at}")
+
+
+def _innermost(stack: traceback.StackSummary) -> str:
+    """Names the innermost frame of `stack`, and the innermost one in this package."""
+    ours = [frame for frame in stack if Path(frame.filename).is_relative_to(_PACKAGE)]
+    places = (
+        f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})"
+        for frame in stack[-1:] + ours[-1:]
+    )
+    return ", called from ".join(dict.fromkeys(places))

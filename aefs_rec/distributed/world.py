@@ -1,10 +1,10 @@
 """This process's place in the job: its rank, its device and its process groups."""
 
+import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 
 from aefs_rec.config.training import DeviceName
-from aefs_rec.distributed.rendezvous import Place, choose_interface, meet
-from aefs_rec.distributed.roll_call import RollCall
+from aefs_rec.distributed.process import default_environment, quiet_dependencies
+from aefs_rec.distributed.rendezvous import RankInfo, RollCall, interface_variables, rendezvous
 from aefs_rec.errors import JobFailure, UserError
 
 T = TypeVar("T")
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,12 @@ class World:
                 outcome.set_exception(error)
 
         threading.Thread(target=work, name="aefs-patient", daemon=True).start()
-        while self.anywhere(not outcome.done()):
-            if outcome.done():
-                outcome.result()  # an error need not wait for the slowest rank
-            time.sleep(0.05)
+        running = True
+        while running:
+            running = self.anywhere(not wait([outcome], 0.05).done)
+            error = outcome.exception() if outcome.done() else None
+            if self.anywhere(error is not None):  # the roll call then names the rank and the cause
+                raise error or dist.DistError("Another rank failed.")
         return outcome.result()
 
 
@@ -93,59 +96,90 @@ class World:
 def join_world(
     device: DeviceName = "auto", timeout: int = 600, url: str | None = None
 ) -> Iterator[World]:
-    """Join the job at a rendezvous `url`, or the one that torchrun started, or else work alone.
+    """Use the default process group, or else create one for the length of this block.
 
-    An error that leaves this block on one rank ends the job on all, with its cause.
+    A new group's ranks are those at the rendezvous `url`, or torchrun's, or this process alone.
+    An error that leaves the block on one rank ends the job on all, with its cause.
     """
-    store, rank, places = meet(url, timeout, () if device == "cpu" else _usable_gpus())
-    choose_interface(rank, places)
-    hosts = [place.host for place in places]
-    roll_call = RollCall(store, rank, hosts, timeout)
-    limit, size, intact = timedelta(seconds=timeout), len(places), True
-    try:
-        chosen = choose_devices(device, places)[rank]
-        if chosen.type == "cuda":
-            torch.cuda.set_device(chosen)
-        backend = "nccl" if chosen.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-        host_group, loader_group = (dist.new_group(backend="gloo", timeout=limit) for _ in range(2))
-        near = [place.gpus for place in places if place.host == hosts[rank]]
-        local_size = near.count(places[rank].gpus)
-        yield World(rank, size, chosen, local_size, len(near), host_group, loader_group)
-    except Exception as error:
-        cause = roll_call.explain(error)
-        intact = size == 1 or isinstance(cause, UserError)
-        if intact and (group := dist.group.WORLD) is not None:
-            group.abort()  # or closing NCCL would wait for the ranks that made no mistake
-        if cause is error:
-            raise
-        raise cause from None
-    finally:
-        roll_call.close()
-        if intact and dist.is_initialized():  # a broken group would wait for its lost rank
-            dist.destroy_process_group()
+    borrowed = dist.is_initialized()
+    store, rank, ranks = rendezvous(url, timeout, *_usable_gpus(device))
+    hosts = [info.host for info in ranks]
+    variables = interface_variables(rank, ranks)
+    if borrowed:
+        variables.pop("NCCL_SOCKET_IFNAME", None)  # NCCL would keep it, for the caller too
+    roll_call = RollCall(store, rank, hosts, timeout, may_exit=not borrowed)
+    limit, size, intact = timedelta(seconds=timeout), len(ranks), True
+    excepthook = sys.excepthook  # which init_process_group replaces
+    with default_environment(variables), quiet_dependencies(), ExitStack() as stack:
+        try:
+            if not _can_use(kind := _device_type(device, ranks)):
+                raise UserError(
+                    f"Ranks on {kind} need a process group with {BACKENDS[kind]}, and this one has "
+                    f"{dist.get_backend_config()}. Change its backend, or train.device."
+                )
+            chosen = choose_devices(device, ranks)[rank]
+            if kind == "cuda":
+                stack.enter_context(torch.cuda.device(chosen))
+            if not borrowed:
+                dist.init_process_group(
+                    BACKENDS[kind], store=store, rank=rank, world_size=size, timeout=limit
+                )
+            groups = [dist.new_group(backend="gloo", timeout=limit) for _ in range(2)]
+            for group in groups if borrowed else ():
+                stack.callback(dist.destroy_process_group, group)
+            near = [info.gpus for info in ranks if info.host == hosts[rank]]
+            yield World(rank, size, chosen, near.count(ranks[rank].gpus), len(near), *groups)
+        except Exception as error:
+            cause = roll_call.explain(error)
+            intact = size == 1 or isinstance(cause, UserError)
+            if intact and not borrowed and dist.group.WORLD is not None:
+                dist.group.WORLD.abort()  # or closing NCCL would wait for the other ranks
+            if cause is error:
+                raise
+            raise cause from None
+        finally:
+            roll_call.close()
+            # Destroying a broken group would wait for its lost rank.
+            if intact and not borrowed and dist.is_initialized():
+                dist.destroy_process_group()
+                sys.excepthook = excepthook
 
 
-def choose_devices(wanted: DeviceName, places: list[Place]) -> list[torch.device]:
-    """For each rank, the first of its GPUs that no earlier rank has taken."""
-    if wanted != "cuda" and not any(place.gpus for place in places):
-        return [torch.device("cpu")] * len(places)
-    # LOCAL_RANK will not do: two replicas on one host both count from 0.
+def choose_devices(wanted: DeviceName, ranks: list[RankInfo]) -> list[torch.device]:
+    """Each rank's current GPU if those all differ, or else the first that no earlier rank took."""
+    if _device_type(wanted, ranks) == "cpu":
+        return [torch.device("cpu")] * len(ranks)
+    if len({info.gpus[info.current_gpu] for info in ranks if info.gpus}) == len(ranks):
+        return [torch.device("cuda", info.current_gpu) for info in ranks]
+    # LOCAL_RANK cannot serve: two replicas on one host both count from 0.
     taken: list[str] = []
-    for here in places:
-        if not (free := [gpu for gpu in here.gpus if gpu not in taken]):
-            near = sum((place.host, place.gpus) == (here.host, here.gpus) for place in places)
+    for own in ranks:
+        if not (free := [gpu for gpu in own.gpus if gpu not in taken]):
+            near = sum((info.host, info.gpus) == (own.host, own.gpus) for info in ranks)
             raise UserError(
-                f"{near} rank(s) share {here.host}, which has {len(here.gpus)} GPU(s) that this "
+                f"{near} rank(s) share {own.host}, which has {len(own.gpus)} GPU(s) that this "
                 "torch and FBGEMM can use. Start one rank for each GPU, or pass --train.device cpu."
             )
         taken.append(free[0])
-    indices = (place.gpus.index(gpu) for place, gpu in zip(places, taken, strict=True))
+    indices = (info.gpus.index(gpu) for info, gpu in zip(ranks, taken, strict=True))
     return [torch.device("cuda", index) for index in indices]
 
 
-def _usable_gpus() -> tuple[str, ...]:
-    if fbgemm_gpu.__variant__ == "cpu" or not torch.cuda.is_available():
-        return ()
+def _device_type(wanted: DeviceName, ranks: list[RankInfo]) -> str:
+    return "cuda" if wanted == "cuda" or any(info.gpus for info in ranks) else "cpu"
+
+
+def _can_use(kind: str) -> bool:
+    """Whether the caller's process group, if there is one, has our backend for a device type."""
+    return not dist.is_initialized() or f"{kind}:{BACKENDS[kind]}" in dist.get_backend_config()
+
+
+def _usable_gpus(wanted: DeviceName) -> tuple[tuple[str, ...], int]:
+    """Their UUIDs, and the index of the one that the caller works on."""
+    allowed = wanted != "cpu" and fbgemm_gpu.__variant__ != "cpu" and _can_use("cuda")
+    if not (allowed and torch.cuda.is_available()):
+        return (), 0
     indices = range(torch.cuda.device_count())
-    return tuple(str(torch.cuda.get_device_properties(index).uuid) for index in indices)
+    uuids = tuple(str(torch.cuda.get_device_properties(index).uuid) for index in indices)
+    bound = dist.group.WORLD and dist.group.WORLD.bound_device_id
+    return uuids, bound.index if bound else torch.cuda.current_device()

@@ -7,7 +7,6 @@ import io
 import math
 import pickle
 import shutil
-import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -33,10 +32,6 @@ SEALED_BYTES = 2**20
 """Pieces have checksums of their own, so a file's end is enough to tell it from another save's."""
 PIECE_BYTES = 32 * 2**20
 """A stored piece is read whole, so this is the memory that saving and loading add."""
-
-# TorchRec hands out its shards as ShardedTensor, which torch would like to see replaced.
-warnings.filterwarnings("ignore", message=".*ShardedTensor.*", category=FutureWarning)
-warnings.filterwarnings("ignore", message=".*assuming the intent is to load in a single process")
 
 
 class Checkpoints:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.features.block import Block
 from aefs_rec.metrics import (
@@ -96,6 +95,5 @@ class TrainedRun:
 
 @contextmanager
 def open_run(folder: RunFolder) -> Iterator[TrainedRun]:
-    keep_freed_memory()
     with join_world() as world, closing(TrainedRun(folder, world)) as run:
         yield run

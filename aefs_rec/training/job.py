@@ -1,10 +1,12 @@
 """From a config to a finished run folder, on whatever ranks were started."""
 
+import gc
 import logging
 import math
 import os
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ from aefs_rec.config.training import TrainConfig
 from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import SyntheticLog
-from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
@@ -32,11 +33,27 @@ logger = logging.getLogger(__name__)
 
 
 def train(config: Config, out: Path | str | None = None) -> dict[str, Any]:
-    """Train, or resume the run in `out`. Returns what it writes to `metrics.json`."""
-    keep_freed_memory()
+    """Train, or resume the run in `out`. Returns what it writes to `metrics.json`.
+
+    Uses the default process group if there is one, and leaves the process as it found it.
+    """
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        metrics = run_job(config, out)
+    gc.collect()  # TorchRec's reference cycles hold the tables, and our groups' threads
+    return metrics
+
+
+def run_job(
+    config: Config,
+    out: Path | str | None,
+    tuning: Callable[[World], AbstractContextManager[object]] = nullcontext,
+) -> dict[str, Any]:
+    """`train`, for a program that owns its process. `tuning` is entered once the data is ready."""
     with join_world(config.train.device, config.train.timeout) as world:
         data = world.patiently(lambda: load_data(config.data, earlier_encoder(config, out)))
-        return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
+        with tuning(world):
+            return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
 
 
 def load_data(config: DataConfig, earlier: Encoder | None = None) -> Prepared:
@@ -50,7 +67,7 @@ def load_data(config: DataConfig, earlier: Encoder | None = None) -> Prepared:
 
 
 def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:
-    """`train`, for ranks that have met and data that is prepared."""
+    """`train`, for ranks that have joined and data that is prepared."""
     config = resolve(config, data.rows["train"], world.device)
     folder = RunFolder(out, config.model.backbones)
     _check_ranks_agree(world, config, data)
@@ -60,7 +77,6 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
         earlier = RunFolder(Path(config.train.warm_start), folder.backbones)
         check_warm_start(config, data.schema, earlier, world)
     with (
-        own_cores(world),
         closing(Pipeline(data.schema, config, world)) as pipeline,
         folder.held_by(world, config, data),
     ):

@@ -112,13 +112,17 @@ class Curves:
 CURVE_INTERVAL = 20
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # or tqdm leaves a thread behind
+
+
 class Monitor:
     def __init__(self, folder: RunFolder, world: World, progress: Progress, steps: int) -> None:
         self._progress, self._steps = progress, steps
         first = world.rank == 0
         # A log, as under TorchX, cannot redraw a line; there each validation line carries a bar.
         hidden = not (first and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
-        self._bar = tqdm(
+        self._bar = _Bar(
             total=steps, initial=progress.step, unit="step", leave=False, disable=hidden
         )
         self._curves = Curves(folder.curves, progress.step + 1) if first else None

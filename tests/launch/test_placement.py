@@ -10,7 +10,7 @@ import torch
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.planner import TABLE, Hardware, group_limits, plan_for, plan_tables
-from aefs_rec.distributed.rendezvous import Place
+from aefs_rec.distributed.rendezvous import RankInfo
 from aefs_rec.distributed.store import Tables
 from aefs_rec.distributed.world import choose_devices
 from aefs_rec.errors import UserError
@@ -21,9 +21,14 @@ TWO_GPUS = Hardware(ranks=2, ranks_per_host=2, host_memory=100 * GIB, gpu_memory
 
 
 def devices(*places):
-    """Each place is a host, and a letter for each GPU that the rank sees."""
-    chosen = choose_devices("auto", [Place(host, tuple(gpus), host, None) for host, gpus in places])
-    return [device.index for device in chosen]
+    """Each place is a host, a letter for each GPU that the rank sees, and any current GPU."""
+    ranks = [RankInfo(host, tuple(gpus), *current) for host, gpus, *current in places]
+    return [device.index for device in choose_devices("auto", ranks)]
+
+
+def test_ranks_stay_on_the_gpus_that_their_caller_chose():
+    assert devices(("a", "PQRS", 2)) == [2]
+    assert devices(("a", "PQRS", 3), ("a", "PQRS", 1)) == [3, 1]
 
 
 def test_replicas_that_share_a_host_take_different_gpus():

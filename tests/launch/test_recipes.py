@@ -2,10 +2,14 @@
 
 import shlex
 import socket
+from dataclasses import asdict
 
 import pytest
 import yaml
 from torchx.cli.main import main as torchx
+from torchx.components import dist
+from torchx.specs.builders import materialize_appdef
+from torchx.specs.finder import get_component
 
 from tests.harness import ROOT
 
@@ -69,3 +73,45 @@ def test_too_few_gpus_are_refused_before_the_job_queues(dry_run, capsys):
         dry_run("slurm", "-j", "2x8", "--gpu", "4")
     assert exit.value.code == 2
     assert "needs 8 GPUs" in capsys.readouterr().err
+
+
+def job(line, component=None):
+    return asdict(materialize_appdef(component or get_component("dist.ddp").fn, line.split()))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--script other.py",
+        "-j 2x4 -m other.main -- --rate 1",
+        "-j 2x4 --gpu 2 --cpu 0 --memMB 5 --rdzv_port 0 --max_retries 2 --script train.py",
+        "-m benchmarks.speed",
+        "--script examples/dlrm.py",
+    ],
+)
+def test_other_projects_jobs_are_launched_as_torchx_does(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert job(line) == job(line, dist.ddp)
+
+
+def test_another_script_in_this_checkout_is_launched_as_torchx_does(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert job("--script other.py") == job("--script other.py", dist.ddp)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-j 2x4 aefs_rec/train.py",
+        "-j 2x4 --script ./aefs_rec/train.py",
+        "-m aefs_rec compare",
+        "examples/dlrm.py",
+        "--script examples/dlrm.py",
+        "-m benchmarks.speed",
+        "calls_train.py",
+        "--gpu -1 --script calls_train.py",
+    ],
+)
+def test_our_jobs_get_our_launcher(line, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert "-m aefs_rec.launcher" in job(line)["roles"][0]["args"][-1]

@@ -50,7 +50,7 @@ def test_a_faulty_rank_is_named_in_time(log, tmp_path, fault, cause, codes):
 
 
 def start_rank_0_only(rank):
-    rendezvous.LEAST_PATIENCE = 1
+    rendezvous.MIN_RENDEZVOUS_SECONDS = 1
     if rank:
         sys.exit(1)
 
