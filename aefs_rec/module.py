@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor, PoolingType
 
+from aefs_rec.backbones.layers import Parts
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.planner import JointTable, meta_collections
-from aefs_rec.distributed.store import FEWEST_ROWS, Fetch, ShardedRows
-from aefs_rec.embedding.lookup import Batcher
+from aefs_rec.distributed.store import Fetch, TableStore
+from aefs_rec.embedding.host_lookup import HostBatcher
+from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.features.block import Block, ranges
 from aefs_rec.features.schema import MAX_TABLE_ROWS, Field, Schema
+from aefs_rec.model import Model
 from aefs_rec.selection.aefs import Adaptive
 from aefs_rec.selection.base import Clock
 from aefs_rec.training.loader import Loaded, Loader
-from aefs_rec.training.phases import Phases
-from aefs_rec.training.selecting import select
 
 
 def same_features(one: KeyedJaggedTensor, other: KeyedJaggedTensor) -> bool:
@@ -143,8 +144,8 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         settings = {"keep": keep, "budget": budget, "pinned": list(pinned), "dim": dim}
         settings |= {"aux_dim": aux_dim, "warmup_steps": warmup_steps}
         config = Config().updated({"model": settings | {"backbone": "torch.nn:Identity"}}).model
-        self.method = Adaptive(self._input.schema, config)
-        rows = max(self._input.schema.total_rows, FEWEST_ROWS)
+        self.method = _Embeddings(self._input.schema, config)
+        rows = RowLayout.of(self._input.schema.total_rows).places
         self.tables = meta_collections(rows, self.method.table_widths)
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
         self.selected: dict[str, Tensor] = {}
@@ -165,17 +166,13 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         self.method.clock = Clock(step=int(self.steps))
         self.steps += learning
 
-        selected = select(loaded, self.method, self._rows, Phases())
-        assert selected.aux is not None and selected.choice.mask is not None
-        main = self._rows.fetch("main", selected.request)
-        rows = main.wait()
+        embeddings, selected, main = Model(self.method, self._store)(loaded.batch)
+        assert selected.aux_rows is not None and selected.choice.mask is not None
         if torch.is_grad_enabled():
-            _update_in_backward([(main, rows), *selected.fetched])
-        wide = self.method.watched(selected.lookup.embed(rows), selected.choice).dense()
+            _update_in_backward([main, selected.aux_rows])
         names = self._input.schema.names
         self.selected = dict(zip(names, selected.choice.mask.unbind(1), strict=True))
-        values = _AddNarrow.apply(wide, selected.aux, *self.method.parameters()).flatten(1)
-        return KeyedTensor(names, [wide.shape[2]] * len(names), values)
+        return KeyedTensor(names, [embeddings.shape[2]] * len(names), embeddings.flatten(1))
 
     def prefetch(
         self, batches: Iterable[T], features: Callable[[T], KeyedJaggedTensor]
@@ -205,31 +202,38 @@ class SelectiveEmbeddingBagCollection(nn.Module):
 
         If `trained` is sharded, this is collective.
         """
-        schema, rows, state = self._input.schema, self._rows, trained.state_dict()
+        schema, rows, state = self._input.schema, self._store, trained.state_dict()
         keys = {table: f"embedding_bags.{table}.weight" for table in schema.tables}
         for table, key in keys.items():
             wanted = (schema.tables[table], rows.widths["main"])
             if key not in state or state[key].size() != wanted:
                 raise ValueError(f"The trained collection has no table {table} of shape {wanted}.")
-        rows.shard("aux").zero_()
+        rows.rewrite("aux", lambda _, narrow: torch.zeros_like(narrow))
         first_id = 0
         for table, key in keys.items():
-            for row, column, block in weight_blocks(state[key], rows.shard("main").device):
+            for row, column, block in weight_blocks(state[key], rows.device):
                 rows.write("main", first_id + row, column, block)
             first_id += schema.tables[table]
 
     @cached_property
-    def _rows(self) -> ShardedRows:
+    def _store(self) -> TableStore:
         if isinstance(self.tables["main"], JointTable):
             raise RuntimeError("Wrap the model in DistributedModelParallel with SelectiveSharder.")
-        return ShardedRows(self.tables, self.method.table_widths, dist.new_group(backend="gloo"))
+        return TableStore(self.tables, self.method.table_widths, dist.new_group(backend="gloo"))
 
     @cached_property
     def _load(self) -> Loader:
         """One thread sends every batch's ids, so a validation may interrupt a prefetched epoch."""
-        rows = self._rows
-        batcher = Batcher(self._input.schema, rows.router.size)
-        return Loader(batcher, rows.router, rows.shard("main").device, ahead=True)
+        rows = self._store
+        batcher = HostBatcher(self._input.schema, rows.router.size, rows.router)
+        return Loader(batcher, rows.device, ahead=True)
+
+
+class _Embeddings(Adaptive):
+    """The user's model is the backbone, so this stops at [samples, fields, width]."""
+
+    def predict(self, parts: Parts) -> Tensor:
+        return _AddNarrow.apply(*(part.dense() for part in parts), *self.parameters())
 
 
 class _AddNarrow(torch.autograd.Function):
@@ -250,9 +254,8 @@ class _AddNarrow(torch.autograd.Function):
         return gradient, gradient[:, :, : ctx.width], *map(torch.zeros_like, ctx.controller)
 
 
-def _update_in_backward(fetched: list[tuple[Fetch, Tensor]]) -> None:
+def _update_in_backward(fetches: list[Fetch]) -> None:
     """As TorchRec does: the fused optimizers run during backward, on the mean over the ranks."""
-    fetches, leaves = zip(*fetched, strict=True)
 
     def update(gradients: Sequence[Tensor | None]) -> None:
         handle.remove()  # the hook and the leaves hold each other
@@ -264,4 +267,4 @@ def _update_in_backward(fetched: list[tuple[Fetch, Tensor]]) -> None:
         for arrival in arrivals:
             arrival()
 
-    handle = torch.autograd.graph.register_multi_grad_hook(leaves, update)
+    handle = torch.autograd.graph.register_multi_grad_hook([one.rows for one in fetches], update)

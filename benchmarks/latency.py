@@ -24,14 +24,14 @@ from aefs_rec.config.commands import Dtype
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.process import keep_freed_memory
+from aefs_rec.embedding.layout import InitialRows
 from aefs_rec.features.encoder import Encoder, Recipe
-from aefs_rec.features.initial_rows import InitialRows
 from aefs_rec.features.stacked import StackedEncoder
 from aefs_rec.features.vocabulary import Counts, Vocabulary
+from aefs_rec.selection import build_method
 from aefs_rec.serving import bundle
 from aefs_rec.serving.bundle import stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
-from aefs_rec.serving.scorer import build_method
 from benchmarks.datasets import data_config, real_data
 from benchmarks.workloads import WORKLOADS, Workload
 

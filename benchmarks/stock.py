@@ -22,14 +22,14 @@ from aefs_rec.config.run import Config
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer
 from aefs_rec.distributed.planner import SelectiveSharder
-from aefs_rec.distributed.store import SMALL_INIT
 from aefs_rec.distributed.world import World
-from aefs_rec.embedding.lookup import Batcher
+from aefs_rec.embedding.host_lookup import HostBatcher
+from aefs_rec.embedding.layout import SMALL_INIT
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection import METHODS
-from aefs_rec.selection.base import summed_log_loss
+from aefs_rec.selection import build_method
+from aefs_rec.selection.base import Method, summed_log_loss
 from aefs_rec.training.loader import map_tensors
 
 UNFUSED = {
@@ -133,7 +133,7 @@ class Head(nn.Module):
 
     def __init__(self, schema: Schema, config: Config, ranks: int) -> None:
         super().__init__()
-        self.method = METHODS["none"](schema, config.model)
+        self.method = Method(schema, config.model)
         self.shape, self.ranks = (len(schema), config.model.dim), ranks
         self.reduced = config.train.precision == "bfloat16"
 
@@ -191,8 +191,8 @@ class EmptyBags:
         self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
     ) -> None:
         torch.manual_seed(config.train.seed)
-        self.schema, self.world, self.batcher = schema, world, Batcher(schema)
-        self.method = METHODS["aefs"](schema, config.model).to(world.device)
+        self.schema, self.world, self.batcher = schema, world, HostBatcher(schema)
+        self.method = build_method(schema, config.model, config.train.seed).to(world.device)
         widths = self.method.table_widths
         tables = nn.ModuleDict({name: collection(schema, width) for name, width in widths.items()})
         self.tables = shard(
@@ -219,7 +219,7 @@ class EmptyBags:
 
     def _forward(self, block: Block):
         device, names = self.world.device, self.schema.names
-        batch = map_tensors(self.batcher(block)[0], lambda tensor: tensor.to(device))
+        batch = map_tensors(self.batcher(block), lambda tensor: tensor.to(device))
         features = StockBatch.of(self.schema, block, device).features.to(device)
         aux = self._look_up("aux", features)
         choice = self.method.choose(batch, aux)

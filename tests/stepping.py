@@ -3,7 +3,6 @@
 import torch
 
 from aefs_rec.config.run import Config
-from aefs_rec.distributed.all_to_all import scattering_stride
 from aefs_rec.selection.base import Clock
 from aefs_rec.training.pipeline import Pipeline
 
@@ -31,9 +30,9 @@ def shares(world, blocks):
 def whole_table(pipeline, name):
     """All ranks' rows, by id and without padding."""
     tables = pipeline.tables
-    stored = torch.cat(pipeline.world.gather(tables.shard(name).cpu().clone()))
+    stored = torch.cat(pipeline.world.gather(tables._shard(name).cpu().clone()))
     ids = torch.arange(pipeline.schema.total_rows)
-    return stored[ids * scattering_stride(tables.rows) % tables.rows, : tables.widths[name]]
+    return stored[ids * tables.layout.stride % tables.layout.places, : tables.widths[name]]
 
 
 def weights(pipeline):

@@ -11,10 +11,8 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config, Settings
 from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection import METHODS, SEARCHES
+from aefs_rec.selection import method_class
 from aefs_rec.selection.top_k import TopK
-
-IGNORE_KEEP = {"none", "adafs-soft", "mvfs", "optfs"}
 
 
 @dataclass(frozen=True)
@@ -62,12 +60,12 @@ def _settings_of(
         if narrow:
             unused["dim"] = _equal_width(model, schema)
             settings.append((f"width {unused['dim']}", True))
-        if model.method in IGNORE_KEEP:
+        if not method_class(model).keeps_share:
             unused |= {"keep": ModelConfig().keep, "budget": None, "pinned": ()}
         else:
             settings.append((f"keep {model.keep}", len(set(keeps)) > 1))
         model = config.updated({"model": unused}).model
-        method = SEARCHES.get(model.method, METHODS[model.method])(schema, model)  # checks it
+        method = method_class(model)(schema, model)  # checks it
         if "aux" in method.table_widths:
             settings.append((f"aux {model.aux_dim}", len(set(aux_dims)) > 1))
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from aefs_rec.compare.results import Answer, Difference, Model, Trial, Verdict, difference
 from aefs_rec.config.commands import CostName
-from aefs_rec.selection import SEARCHES
+from aefs_rec.selection import method_class
 
 COSTS: dict[CostName, tuple[str, str]] = {
     "bytes": ("bytes_read_per_step", "table bytes read a step"),
@@ -121,9 +121,7 @@ def _answer(model: Model, baseline: Model) -> Answer | None:
         return None
     if settings.method == "none" and settings.dim < baseline.settings.dim:
         return "narrower tables"
-    if settings.method in {"static", *SEARCHES} - {"optfs"}:
-        return "fixed fields"
-    return "aefs" if settings.method == "aefs" else None
+    return method_class(settings).advice
 
 
 def _change(model: Model, baseline: Model) -> Difference:

@@ -9,16 +9,14 @@ from aefs_rec.config.section import Count, Positive, Section, Share, Weight
 from aefs_rec.errors import UserError
 
 # Each method's class in `aefs_rec.selection`. Naming them imports no torch.
-SINGLE_STAGE = {
-    "aefs": "aefs:with_controller",
+METHODS = {
+    "aefs": "aefs:Adaptive",
     "none": "base:Method",
     "static": "controls:Static",
     "random": "controls:AtRandom",
     "adafs": "gating:HardAdaFS",
     "adafs-soft": "gating:SoftAdaFS",
     "mvfs": "gating:MvFS",
-}
-SEARCH_STAGES = {
     "autofield": "field_search:AutoFieldSearch",
     "autofss": "field_search:AutoFSSSearch",
     "optfs": "optfs:OptFSSearch",
@@ -26,13 +24,12 @@ SEARCH_STAGES = {
     "shark": "field_search:SharkSearch",
     "sfs": "field_search:SFSSearch",
 }
-"""The first stage of each method that searches and then retrains."""
 
 if TYPE_CHECKING:
     MethodName = str
     ComparedMethod = str
 else:
-    MethodName = Literal[*SINGLE_STAGE, *SEARCH_STAGES]
+    MethodName = Literal[*METHODS]
     # `narrow` is `none` at the width that looks up as many values for a sample as AEFS does.
     ComparedMethod = Literal[MethodName, "narrow"]
 

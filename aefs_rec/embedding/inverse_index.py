@@ -1,4 +1,4 @@
-"""Which distinct rows each slot holds: a sparse matrix, stored by slot and by row."""
+"""Which distinct rows each slot holds, on CPU: a sparse matrix, stored by slot and by row."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -12,16 +12,12 @@ from torch import Tensor
 
 
 def positions(mask: Tensor) -> Tensor:
-    """Where a flat mask is true."""
-    if mask.is_cpu:  # NumPy takes a fraction of the time
-        return torch.from_numpy(np.flatnonzero(mask.numpy()))
-    return mask.nonzero().squeeze(1)
+    """Where a flat mask is true. NumPy takes a fraction of torch's time."""
+    return torch.from_numpy(np.flatnonzero(mask.numpy()))
 
 
-def repeated(values: Tensor, counts: Tensor, total: int) -> Tensor:
-    if values.is_cpu:  # as above
-        return torch.from_numpy(values.numpy().repeat(counts.numpy()))
-    return values.repeat_interleave(counts, output_size=total)
+def repeated(values: Tensor, counts: Tensor) -> Tensor:
+    return torch.from_numpy(values.numpy().repeat(counts.numpy()))
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -31,7 +27,7 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 def sum_by_group(counts: Tensor, sizes: list[int]) -> list[int]:
     """The total of each consecutive group of counts, or of a mask."""
-    bounds = torch.tensor([0, *accumulate(sizes)], device=counts.device)
+    bounds = torch.tensor([0, *accumulate(sizes)])
     return offsets_of(counts).index_select(0, bounds).diff().tolist()
 
 
@@ -107,7 +103,8 @@ class InverseIndex:
     def sum(self, rows: Tensor, weights: Tensor | None = None, group: int = 1) -> Tensor:
         """The sum of `rows` over each `group` consecutive slots, with a weight for each slot."""
         if self.full and group == 1 and weights is None:
-            sums = _take(rows.detach(), self.row)
+            # NumPy copies narrow rows three times as fast.
+            sums = torch.from_numpy(rows.detach().numpy().take(self.row.numpy(), axis=0))
         else:
             sums = bag_sums(
                 rows.detach(),
@@ -154,17 +151,6 @@ def _as_indexes(*arrays: NDArray) -> list[Tensor]:
     return [torch.from_numpy(array.astype(np.int32, copy=False)) for array in arrays]
 
 
-def _take(rows: Tensor, index: Tensor) -> Tensor:
-    if rows.is_cpu:  # NumPy copies narrow rows three times as fast
-        return torch.from_numpy(rows.numpy().take(index.numpy(), axis=0))
-    return rows.index_select(0, index)
-
-
-def _quotient(values: Tensor, divisor: int) -> Tensor:
-    # NumPy's integer division is vectorised, and ten times as fast.
-    return torch.from_numpy(values.numpy() // divisor) if values.is_cpu else values // divisor
-
-
 def bag_sums(
     source: Tensor, index: Tensor, offsets: Tensor, weights: Tensor | None = None
 ) -> Tensor:
@@ -194,7 +180,8 @@ class _RowGradient(torch.autograd.Function):
         gradient = gradient.contiguous()
         of_rows = bag_sums(
             gradient,
-            slots if ctx.group == 1 else _quotient(slots, ctx.group),
+            # NumPy's integer division is vectorised, and ten times as fast.
+            slots if ctx.group == 1 else torch.from_numpy(slots.numpy() // ctx.group),
             ctx.by.row_offsets,
             None if ctx.weights is None else ctx.weights.index_select(0, slots),
         )

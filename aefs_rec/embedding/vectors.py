@@ -88,8 +88,7 @@ class DistinctVectors:
         return self.bags if self.pooling is None else self.pooling.sum(self.bags)
 
     def linear(self, weight: Tensor) -> Tensor:
-        # A GPU spends longer launching a product for each field than multiplying the duplicates.
-        if self.bags.is_cuda or len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
+        if len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
             return DenseVectors(self.dense()).linear(weight)
         # Lists of few distinct ids are cheaper to multiply before they are summed.
         spared = (sum(self.slot_rows) - len(self.bags)) * self.bags.shape[1]

@@ -22,7 +22,7 @@ from aefs_rec.metrics import auc, sigmoid
 from aefs_rec.serving import bundle
 from aefs_rec.serving.bundle import stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
-from aefs_rec.serving.scorer import SCORING_ROWS, Scorer, drop_training_parts, selectable_fields
+from aefs_rec.serving.scorer import SCORING_ROWS, Scorer
 from aefs_rec.storage import replacing, scratch_beside, write_json
 from aefs_rec.training.saved_model import SavedModel, sample
 
@@ -156,15 +156,15 @@ def _data_of(model: SavedModel) -> Prepared:
 
 
 def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
-    schema, method = model.schema, drop_training_parts(model.method)
+    schema, method = model.schema, model.method.for_export()
     model.encoder.save(folder)
     description = bundle.Description(model.config.model, model.config.train.seed, model.layouts)
     write_json(folder / bundle.DESCRIPTION, description)
     weights = {name: tensor.contiguous() for name, tensor in method.state_dict().items()}
     save_file(weights, folder / bundle.DENSE)
 
-    fields = zip(schema.fields, selectable_fields(method, len(schema)), strict=True)
-    selectable = {field.table for field, possible in fields if possible}
+    fixed = method.fixed_choice()
+    selectable = {one.table for at, one in enumerate(schema.fields) if fixed is None or fixed[at]}
     tables = {}
     for name, layout in model.layouts.items():
         wanted = np.array([name != "main" or table in selectable for table in schema.tables])

@@ -1,22 +1,22 @@
 """A bundle's model as one ONNX graph: both lookups, the selection and the backbone."""
 
-import copy
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import assemble
-from aefs_rec.selection.top_k import TopK
+from aefs_rec.model import Model
 from aefs_rec.serving.bundle import ONNX
 from aefs_rec.serving.scorer import Scorer, graph_inputs
 
@@ -57,15 +57,9 @@ def write_onnx(scorer: Scorer, folder: Path) -> None:
 
 
 class _Graph(nn.Module):
-    """Without removing duplicates, which a graph cannot do quickly."""
-
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
-        self.method = copy.deepcopy(scorer.method)
-        if isinstance(quota := getattr(self.method, "quota", None), TopK):
-            # A subclass keeps its own rule, and reaches the graph's top k through super().
-            own = () if type(quota) is TopK else (type(quota),)
-            quota.__class__ = type("Quota", (*own, _GraphTopK), {})
+        self.method = scorer.method
         ids = np.arange(scorer.schema.total_rows)
         for name, table in scorer.tables.items():  # The id -1 finds the last row, of zeros.
             self.register_buffer(name, F.pad(table(ids), (0, 0, 0, 1)))
@@ -77,35 +71,31 @@ class _Graph(nn.Module):
         ids: Tensor | None = None,
         list_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        def vectors(table: Tensor) -> Tensor:
-            singles = [] if ids is None else [table[ids]]
-            sums = [] if list_ids is None else [table[list_ids].sum(2)]
-            return torch.cat(singles + sums, 1) * factors.unsqueeze(2)
-
         lengths = digests.unsqueeze(1)[:, :0] if list_ids is None else (list_ids >= 0).sum(2)
-        batch: Any = _GraphBatch(digests, lengths)
-        aux = vectors(self.get_buffer("aux")) if "aux" in self.method.table_widths else None
-        choice = self.method.choose(batch, aux)
-        selected = torch.ones_like(factors) * (1 if choice.mask is None else choice.mask.float())
-        main = DenseVectors(vectors(self.get_buffer("main"))).scaled(selected)
-        return self.method(batch, choice, main, aux)[0].sigmoid(), selected > 0
+        batch = Batch(PaddedLookup(ids, list_ids, factors), lengths, digests)
+        model = Model(self.method, lambda name, _: partial(self.get_buffer, name))
+        logits, selected, _ = model(batch)
+        mask = selected.choice.mask
+        return logits.sigmoid(), torch.ones_like(
+            factors, dtype=torch.bool
+        ) if mask is None else mask
 
 
 @dataclass(frozen=True)
-class _GraphBatch:
-    """What methods read of a batch when they score."""
+class PaddedLookup:
+    """A graph cannot remove duplicates quickly, so its bags are all rows of a table."""
 
-    digests: Tensor
-    list_lengths: Tensor
+    ids: Tensor | None
+    """[samples, single fields]"""
+    list_ids: Tensor | None
+    """[samples, list fields, longest]"""
+    factors: Tensor
+    """[samples, fields]"""
 
-    def __len__(self) -> int:
-        """A true length would be fixed in the graph. What is made for one row broadcasts."""
-        return 1
+    def keep(self, mask: Tensor) -> "PaddedLookup":
+        return replace(self, factors=self.factors * mask)
 
-
-class _GraphTopK(TopK):
-    """Without NumPy. ONNX's TopK also gives ties to the earlier field."""
-
-    def forward(self, worth: Tensor, batch: object) -> Tensor:
-        best = (worth + self.pins).topk(self.k, dim=1).indices
-        return torch.zeros_like(worth).scatter(1, best, 1.0) > 0
+    def embed(self, bags: Tensor) -> DenseVectors:
+        singles = [] if self.ids is None else [bags[self.ids]]
+        sums = [] if self.list_ids is None else [bags[self.list_ids].sum(2)]
+        return DenseVectors(torch.cat(singles + sums, 1)).scaled(self.factors)

@@ -1,9 +1,10 @@
 """What a config will need on a cluster, from a dry run with no GPU and no table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import psutil
@@ -16,10 +17,11 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.planner import TABLE, Hardware, plan_for
-from aefs_rec.embedding.lookup import Batcher, Lookup
+from aefs_rec.embedding.host_lookup import HostBatcher, HostLookup
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
+from aefs_rec.model import Model
 from aefs_rec.profiling.figures import (
     Profile,
     RankFigures,
@@ -29,8 +31,9 @@ from aefs_rec.profiling.figures import (
     row_bytes,
     table_figures,
 )
+from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method
-from aefs_rec.serving.scorer import SCORING_ROWS, build_method
+from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.text import size_text
 from aefs_rec.training.checkpoint import PIECE_BYTES
 from aefs_rec.training.job import resolve
@@ -59,7 +62,7 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
     """Of a method that searches and then retrains, the search, which needs more."""
     config = replace(config, warmup_steps=1, pretrain_epochs=0, stage="search", optfs_penalty=0.0)
     method = build_method(schema, config, 0).train()
-    batcher = Batcher(schema, None if method.gates_rows else ranks)
+    batcher = HostBatcher(schema, None if method.gates_rows else ranks)
     generator = torch.Generator().manual_seed(0)
     weights = {weight.untyped_storage().data_ptr() for weight in method.parameters()}
     saved: dict[int, int] = {}
@@ -69,22 +72,17 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
             saved[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    def rows(name: str, count: int) -> Tensor:
-        return torch.randn(count, method.table_widths[name], generator=generator).requires_grad_()
+    def random_rows(name: str, lookup: HostLookup) -> Callable[[], Tensor]:
+        shape = sum(lookup.field_bags), method.table_widths[name]
+        return torch.randn(shape, generator=generator).requires_grad_
 
-    field_rows, figures = [], []
+    model, field_rows, figures = Model(method, random_rows), [], []
     for block in blocks:
         saved.clear()
-        batch, ids = batcher(block)
-        lookup, aux = batch.lookup, None
+        batch = batcher(block)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            if "aux" in method.table_widths:
-                aux = lookup.embed(rows("aux", sum(lookup.field_bags))).dense()
-            choice = method.choose(batch, aux)
-            if choice.mask is not None:
-                lookup = lookup.keep(choice.mask)[0]
-            main = rows("main", sum(lookup.field_bags))
-            method(batch, choice, lookup.embed(method.gate_rows(main, ids)), aux)
+            selected = model(batch)[1]
+        lookup: Any = selected.lookup
         field_rows.append(batch.lookup.field_rows)
         parts = (_expected_parts(one, ranks) for one in (batch.lookup, lookup))
         sizes = (len(block), sum(lookup.field_rows), *parts)
@@ -97,13 +95,13 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
         main_rows=main_rows,
         all_parts=all_parts,
         main_parts=main_parts,
-        selects=choice.mask is not None,
+        selects=selected.choice.mask is not None,
         ids=id_count,
         activations=activations,
     )
 
 
-def _expected_parts(lookup: Lookup, ranks: int) -> float:
+def _expected_parts(lookup: HostLookup, ranks: int) -> float:
     """Each id falls on any rank alike."""
     if lookup.bag_sizes is None:
         return sum(lookup.field_bags)

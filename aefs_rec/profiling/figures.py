@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from aefs_rec.config.training import TableOptimizer
 from aefs_rec.distributed.planner import table_bytes
-from aefs_rec.distributed.store import FEWEST_ROWS
+from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.features.schema import Schema
 from aefs_rec.text import columns, size_text, titled
 
@@ -112,7 +112,7 @@ class Profile(Struct, omit_defaults=True):
 def table_figures(
     schema: Schema, widths: dict[str, int], optimizer: TableOptimizer
 ) -> dict[str, TableFigures]:
-    rows = max(schema.total_rows, FEWEST_ROWS)
+    rows = RowLayout.of(schema.total_rows).places
     return {
         name: TableFigures(rows, width, *row_bytes(rows, [width], optimizer))
         for name, width in widths.items()

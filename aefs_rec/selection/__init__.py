@@ -1,25 +1,27 @@
 """Ways to choose the fields of a sample. None of them knows where the tables are."""
 
-from collections.abc import Callable
 from pkgutil import resolve_name
 
-from aefs_rec.config.model import SEARCH_STAGES, SINGLE_STAGE, ModelConfig
+import torch
+
+from aefs_rec.config.model import METHODS, ModelConfig
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.base import Method
-from aefs_rec.selection.optfs import OptFSRetraining
-
-Builder = Callable[[Schema, ModelConfig], Method]
+from aefs_rec.selection.base import Clock, Method, Search
 
 
-def _imported(paths: dict[str, str]) -> dict[str, Builder]:
-    return {name: resolve_name(f"{__name__}.{path}") for name, path in paths.items()}
+def method_class(config: ModelConfig) -> type[Method]:
+    """Of a method that searches and then retrains, its `Search`."""
+    published = config.method == "aefs" and config.controller != "gain"
+    return resolve_name(f"{__name__}.{'aefs:Published' if published else METHODS[config.method]}")
 
 
-def _staged(schema: Schema, config: ModelConfig) -> Method:
-    if config.stage == "search":
-        return SEARCHES[config.method](schema, config)
-    return (OptFSRetraining if config.method == "optfs" else Method)(schema, config)
-
-
-SEARCHES = _imported(SEARCH_STAGES)
-METHODS = _imported(SINGLE_STAGE) | dict.fromkeys(SEARCHES, _staged)
+def build_method(schema: Schema, config: ModelConfig, seed: int) -> Method:
+    """The stage that `config` names, in evaluation mode. Its weights follow from the seed."""
+    kind = method_class(config)
+    if issubclass(kind, Search) and config.stage != "search":
+        kind = kind.retrained
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        method = kind(schema, config)
+    method.clock = Clock(seed=seed)
+    return method.eval()

@@ -1,5 +1,7 @@
 """AEFS: with our gain controller, and as published."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.base import Choice, Method, summed_log_loss
+from aefs_rec.selection.base import Choice, summed_log_loss
 from aefs_rec.selection.controls import Static
 from aefs_rec.selection.gating import CONTROLLERS, Pretrained
 from aefs_rec.selection.top_k import TopK
@@ -26,6 +28,8 @@ class Adaptive(Static):
 
     Learns each sample's departure from the static ranking, as a logarithm of a ratio.
     """
+
+    advice = "aefs"
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
@@ -48,17 +52,15 @@ class Adaptive(Static):
         worth = self.mean_gain.log() + departures.detach()
         return Choice(self.draw(worth, batch, EXPLORATION), departures)
 
+    def fixed_choice(self) -> None:
+        return None
+
     def learn(self, choice: Choice, gains: Tensor) -> Tensor:
         assert choice.scores is not None and choice.mask is not None
         super().learn(choice, gains)
         ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
         # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.
         return (choice.scores.exp().clamp(max=GAIN_CLIP) - ratios) * choice.mask
-
-
-def with_controller(schema: Schema, config: ModelConfig) -> Method:
-    """AEFS with our controller, or as published."""
-    return (Adaptive if config.controller == "gain" else Published)(schema, config)
 
 
 class Published(Pretrained):
@@ -69,6 +71,8 @@ class Published(Pretrained):
     Where the paper is silent this follows the authors' code: a field keeps its position, skipped
     slots count in the normalisation, and the alignment losses move only the auxiliary side.
     """
+
+    keeps_share, advice = True, "aefs"
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
@@ -115,3 +119,12 @@ class Published(Pretrained):
             + self.config.embedding_alignment * embedding_error
             + self.config.prediction_alignment * prediction_error
         )
+
+    def explain(self, batch: Batch, choice: Choice, main: Vectors) -> Tensor:
+        assert choice.scores is not None
+        return choice.scores * super().explain(batch, choice, main)
+
+    def for_export(self) -> Self:
+        for name in ("aux_backbone", "widen"):
+            setattr(self, name, None)
+        return self

@@ -1,19 +1,25 @@
 """What every method is, and the simplest one: `none`, which looks up all fields."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol, Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from msgspec import Struct
 from torch import Tensor, nn
 
 from aefs_rec.backbones import build_backbone
 from aefs_rec.backbones.layers import Parts, Shape
 from aefs_rec.config.model import ModelConfig
-from aefs_rec.embedding.lookup import Batch
+from aefs_rec.config.run import Config
+from aefs_rec.embedding.lookup import Batch, Lookup
 from aefs_rec.embedding.vectors import Vectors
+from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
+
+Advice = Literal["aefs", "fixed fields"] | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,10 @@ class Method(nn.Module):
     Losses are sums over the batch, so that they add up over ranks.
     """
 
+    keeps_share: ClassVar[bool] = False
+    """Whether `model.keep`, `budget` and `pinned` mean anything to it."""
+    advice: ClassVar[Advice] = None
+    """What a comparison that it wins advises. None is a control, or saves no lookups."""
     prior: Tensor
     shift: Tensor
 
@@ -86,8 +96,8 @@ class Method(nn.Module):
         """If so, it needs every id's own row, and no list is summed by its owners."""
         return type(self).gate_rows is not Method.gate_rows
 
-    def gate_rows(self, rows: Tensor, ids: NDArray[np.int64]) -> Tensor:
-        """For a method that selects values: the rows of a batch's distinct ids, before pooling."""
+    def gate_rows(self, rows: Tensor, lookup: Lookup) -> Tensor:
+        """For a method that selects values: changes a lookup's [ids, width] before pooling."""
         return rows
 
     def after_update(self, learning_rate: float) -> None:
@@ -104,5 +114,79 @@ class Method(nn.Module):
         return self.predict([main]), None
 
     def predict(self, parts: Parts) -> Tensor:
+        """[samples] logits."""
         offset = self.prior if self.training else self.prior + self.shift
         return self.backbone(parts).float() + offset
+
+    def explain(self, batch: Batch, choice: Choice, main: Vectors) -> Tensor:
+        """[samples, fields]: the factor on each main vector, or NaN if it was not selected."""
+        weights = torch.ones(len(batch), main.fields)
+        return weights if choice.mask is None else weights.where(choice.mask, torch.nan)
+
+    def for_export(self) -> Self:
+        """Drops the parts that only training needs."""
+        return self
+
+    def fixed_choice(self) -> Tensor | None:
+        """[fields]: the mask, if every sample is scored with the same."""
+        return None
+
+    def take_over(self, search: "SearchRun", tables: Any) -> None:
+        """Start from what the method's search left. `tables` is this model's `TrainerStore`."""
+
+
+class Outcome(Struct, omit_defaults=True):
+    """What a search found."""
+
+    seconds: float
+    """In its training steps."""
+    kept: list[str]
+    importance: dict[str, float] = {}
+    kept_values: float | None = None
+    """The share of the tables' rows, where values were searched for."""
+
+
+Validation = Callable[[], Iterator[tuple[Batch, Vectors]]]
+"""Starts a pass over this rank's share of the validation batches, with all fields' vectors."""
+
+
+class SearchRun(Protocol):
+    """A finished search, as the method that ran it sees it. Every method is collective."""
+
+    schema: Schema
+
+    @property
+    def config(self) -> Config: ...
+
+    def best(self) -> AbstractContextManager[tuple[Any, Validation]]:
+        """Its best model, in evaluation mode."""
+
+    def repeat(self, name: str, config: Config) -> None:
+        """Train another run, inside this one."""
+
+    def read_last(self, states: dict[str, Any], name: str = "") -> None:
+        """Fill states, by their prefixes, from where this run, or one inside it, ended."""
+
+
+class Search(Method):
+    """The first stage of a method that searches, and then trains a new model on what it found."""
+
+    retrained: ClassVar[type[Method]] = Method
+
+    @classmethod
+    def schedule(cls, config: Config, train_rows: int) -> Config:
+        """The settings of the search's own run."""
+        epochs = config.model.search_epochs or config.train.epochs
+        return config.updated({"train": {"epochs": epochs}})
+
+    @classmethod
+    def conclude(cls, run: SearchRun, seconds: float) -> Outcome:
+        raise NotImplementedError
+
+
+def refuse_budget(config: ModelConfig) -> None:
+    if config.budget is not None:
+        raise UserError(
+            "model.budget is for static, random, and aefs with model.controller gain. "
+            "The published methods select by model.keep."
+        )

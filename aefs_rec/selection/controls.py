@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from aefs_rec.backbones.layers import Parts
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
 from aefs_rec.ranks import sum_over_ranks
-from aefs_rec.selection.base import Choice, Method
+from aefs_rec.selection.base import Advice, Choice, Method
 from aefs_rec.selection.top_k import top_k_rule
 
 PATTERNS = 4096
@@ -56,27 +57,29 @@ DIRECT_WEIGHT = 0.3
 FULL_DIRECT_FIELDS = 40
 
 
-class AtRandom(Method):
+class EarlySelection(Method):
+    """Chooses before the main lookup, within a quota. Skipped fields may keep a narrow row."""
+
+    keeps_share = True
+
     def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
         super().__init__(schema, config, aux=aux or config.fill, fill=config.fill)
         self.noise = GumbelNoise(len(schema))
         self.quota = top_k_rule(schema, config)
         self._direct_weight = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
 
-    def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
-        worth = self.gumbel(batch)
-        if self.probing:
-            self.quota.calibrate(worth, batch, self.tracking_rate)
-        return Choice(self.quota(worth, batch))
-
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        if aux is None or not self.config.fill:
-            return self.predict([main]), None
+        fill = [DenseVectors(aux)] if aux is not None and self.config.fill else []
+        return self.predict([main, *fill]), None
+
+    def predict(self, parts: Parts) -> Tensor:
+        if len(parts) == 1:
+            return super().predict(parts)
         # A field with only its narrow row learns slowly through the backbone alone.
-        direct = self._direct_weight * aux[:, :, 0].sum(1)
-        return self.predict([main, DenseVectors(aux)]) + direct, None
+        direct = self._direct_weight * parts[1].dense()[:, :, 0].sum(1)
+        return super().predict(parts) + direct
 
     @property
     def probing(self) -> bool:
@@ -99,7 +102,17 @@ TINY = 1e-24
 WARMUP_TEMPERATURE = 1.0
 
 
-class Static(AtRandom):
+class AtRandom(EarlySelection):
+    """`random`: fields drawn at random for each sample."""
+
+    def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
+        worth = self.gumbel(batch)
+        if self.probing:
+            self.quota.calibrate(worth, batch, self.tracking_rate)
+        return Choice(self.quota(worth, batch))
+
+
+class Static(EarlySelection):
     """`static`: the same fields for every sample, ranked by what their main rows add.
 
     Draws fields in proportion to their gain during a warm-up, and then keeps the best.
@@ -109,6 +122,7 @@ class Static(AtRandom):
     second order. The first-order term averages to zero in a trained model.
     """
 
+    advice: ClassVar[Advice] = "fixed fields"
     mean_gain: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
@@ -130,7 +144,13 @@ class Static(AtRandom):
         return self.warming_up
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
-        return Choice(self.draw(self.mean_gain.log().expand(len(batch), -1), batch, 0.0))
+        # Not len(batch), which would fix the number of samples in an exported graph.
+        worth = self.mean_gain.log().expand(batch.digests.shape[0], -1)
+        return Choice(self.draw(worth, batch, 0.0))
+
+    def fixed_choice(self) -> Tensor | None:
+        # Under a budget, a slot's cost depends on its sample.
+        return None if self.config.budget else self.quota.best(self.mean_gain.log()[None])[0]
 
     def draw(self, worth: Tensor, batch: Batch, exploration: float) -> Tensor:
         """Training adds noise to the worth, so that fields which seem poor are measured too."""
@@ -144,14 +164,10 @@ class Static(AtRandom):
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        return super().forward(batch, choice, self.watched(main, choice), aux)
-
-    def watched(self, main: Vectors, choice: Choice) -> Vectors:
-        """The same vectors. When it is time to measure, their gradient comes to `learn`."""
-        if not self.measuring:
-            return main
-        anchor = torch.zeros((), requires_grad=True) if choice.scores is None else choice.scores
-        return main.scaled(_Gates.apply(anchor, choice.mask, partial(self.learn, choice)))
+        if self.measuring:  # the gradient of these gates comes to `learn`
+            anchor = torch.zeros((), requires_grad=True) if choice.scores is None else choice.scores
+            main = main.scaled(_Gates.apply(anchor, choice.mask, partial(self.learn, choice)))
+        return super().forward(batch, choice, main, aux)
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor | None:
         """Take in the selected slots' gains; returns the gradient for the choice's scores."""

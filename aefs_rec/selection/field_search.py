@@ -1,7 +1,6 @@
 """Methods that rank the fields once, and then retrain on the best: their first stages."""
 
 import math
-from collections.abc import Callable, Iterator
 from itertools import chain, islice, repeat
 
 import torch
@@ -13,16 +12,21 @@ from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
 from aefs_rec.ranks import sum_over_ranks
-from aefs_rec.selection.base import Choice, Method
+from aefs_rec.selection.base import (
+    Choice,
+    Outcome,
+    Search,
+    SearchRun,
+    Validation,
+    refuse_budget,
+)
 from aefs_rec.selection.controls import uniform_noise
-from aefs_rec.selection.gating import refuse_budget
 from aefs_rec.selection.top_k import TopK
 
-Validation = Callable[[], Iterator[tuple[Batch, Vectors]]]
-"""Starts a pass over this rank's share of the validation batches, with all fields' vectors."""
 
+class FieldSearch(Search):
+    keeps_share, advice = True, "fixed fields"
 
-class FieldSearch(Method):
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config)
         refuse_budget(config)
@@ -32,6 +36,14 @@ class FieldSearch(Method):
     def importance(self, validation: Validation) -> Tensor:
         """[fields], from the trained model in evaluation mode. All ranks call it, and agree."""
         raise NotImplementedError
+
+    @classmethod
+    def conclude(cls, run: SearchRun, seconds: float) -> Outcome:
+        names = run.schema.names
+        with run.best() as (method, validation):
+            importance = method.importance(validation)
+        best = [names[field] for field in method.best_fields(importance)]
+        return Outcome(seconds, best, dict(zip(names, importance.tolist(), strict=True)))
 
     def best_fields(self, importance: Tensor) -> list[int]:
         ranked = (importance + self.quota.pins).argsort(descending=True, stable=True)
@@ -80,7 +92,7 @@ class AutoFieldSearch(FieldSearch):
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        return self.predict([main.scaled(self.gates().expand(len(batch), -1))]), None
+        return self.predict([main.scaled(self.gates().expand(batch.digests.shape[0], -1))]), None
 
     def importance(self, validation: Validation) -> Tensor:
         return self.logits["keep"].detach()
@@ -157,7 +169,7 @@ class LPFSSearch(FieldSearch):
             decays = epoch * math.ceil(self.clock.steps_per_epoch / DECAY_INTERVAL)
             decays += step // DECAY_INTERVAL + 1
             self.epsilon.fill_(max(FIRST_EPSILON * DECAY**decays, 1e-30))
-        return self.predict([main.scaled(self.gates().expand(len(batch), -1))]), None
+        return self.predict([main.scaled(self.gates().expand(batch.digests.shape[0], -1))]), None
 
     @torch.no_grad()
     def after_update(self, learning_rate: float) -> None:

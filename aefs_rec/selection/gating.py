@@ -7,9 +7,8 @@ from aefs_rec.backbones.layers import BatchNorm, xavier_linear
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
-from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.base import Choice, Method
+from aefs_rec.selection.base import Choice, Method, refuse_budget
 from aefs_rec.selection.top_k import TopK
 
 
@@ -52,14 +51,6 @@ class MvFSController(nn.Module):
 
 
 CONTROLLERS = {"adafs": AdaFSController, "mvfs": MvFSController}
-
-
-def refuse_budget(config: ModelConfig) -> None:
-    if config.budget is not None:
-        raise UserError(
-            "model.budget is for static, random, and aefs with model.controller gain. "
-            "The published methods select by model.keep."
-        )
 
 
 class Pretrained(Method):
@@ -112,9 +103,15 @@ class SoftAdaFS(Pretrained):
             vectors = vectors.scaled(self.gates(batch, vectors.values))
         return self.predict([vectors]), None
 
+    def explain(self, batch: Batch, choice: Choice, main: Vectors) -> Tensor:
+        weights = self.gates(batch, self.norm(main.dense()))
+        return weights.where(weights > 0, torch.nan)  # it selects by weights of zero
+
 
 class HardAdaFS(SoftAdaFS):
     """Only the k highest scores stay."""
+
+    keeps_share = True
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config)
@@ -142,3 +139,6 @@ class MvFS(Pretrained):
             embeddings = main.dense()
             main = DenseVectors(embeddings).scaled(self.controller(embeddings, self.trained_steps))
         return self.predict([main]), None
+
+    def explain(self, batch: Batch, choice: Choice, main: Vectors) -> Tensor:
+        return self.controller(main.dense(), self.trained_steps)

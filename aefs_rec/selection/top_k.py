@@ -38,7 +38,12 @@ class TopK(nn.Module):
         self.register_buffer("pins", torch.tensor(pins), persistent=False)
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
+        return self.best(worth)
+
+    def best(self, worth: Tensor) -> Tensor:
         worth = worth + self.pins
+        if torch.compiler.is_exporting():  # ONNX's TopK also gives ties to the earlier field
+            return torch.zeros_like(worth).scatter(1, worth.topk(self.k).indices, 1.0) > 0
         if worth.is_cpu:  # NumPy's vectorised sort takes a quarter of the time of topk
             values = worth.numpy()
             mask = values >= np.sort(values)[:, -self.k, None]
@@ -73,7 +78,7 @@ class Budget(TopK):
         return priority > (self._price(priority, batch) if self.training else self.price)
 
     def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
-        rows = torch.tensor(batch.lookup.field_rows, device=worth.device)
+        rows = batch.lookup.rows_by_field()
         rows, ids = sum_over_ranks(torch.stack([rows, self._ids(batch).sum(0)]))
         self.rows_per_id.lerp_((rows + 1) / (ids + 1), rate)
         price = self._price(self._priority(worth, batch), batch)
@@ -86,17 +91,17 @@ class Budget(TopK):
 
     def _priority(self, worth: Tensor, batch: Batch) -> Tensor:
         cost = self._ids(batch).clamp(min=1) * self.rows_per_id
-        return (worth - cost.log() + self.pins).where(super().forward(worth, batch), -math.inf)
+        return (worth - cost.log() + self.pins).where(self.best(worth), -math.inf)
 
     def _price(self, priority: Tensor, batch: Batch) -> Tensor:
         finite = priority[priority.isfinite()]
         if not len(finite):
             return priority.new_zeros(())
         # A bag is fetched if any slot that holds it is selected, so its best slot decides.
-        best, order = batch.lookup.bag_maximum(priority).sort(descending=True)
-        sizes, allowed = batch.lookup.bag_sizes, self.share * sum(batch.lookup.field_rows)
-        spent = (torch.ones_like(order) if sizes is None else sizes[order]).cumsum(0)
-        refused = best.where(spent > math.floor(allowed), -math.inf)
+        best, rows = batch.lookup.bag_costs(priority)
+        best, order = best.sort(descending=True)
+        allowed = math.floor(self.share * int(rows.sum()))
+        refused = best.where(rows[order].cumsum(0) > allowed, -math.inf)
         # Midway between what is refused and what is not, so that a mean of prices flips no tie.
         below = F.pad(refused, (0, 1), value=-math.inf).max().clamp(finite.min() - 1, finite.max())
         return (below + finite.where(finite > below, below + 2).min()) / 2

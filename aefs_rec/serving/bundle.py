@@ -13,8 +13,8 @@ from torch import Tensor
 
 from aefs_rec.config.commands import Dtype
 from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.layout import InitialRows, RowLayout
 from aefs_rec.errors import UserError
-from aefs_rec.features.initial_rows import InitialRows
 from aefs_rec.storage import sha256, write_json
 
 VERSION = 1
@@ -29,11 +29,7 @@ class BundleError(UserError):
     """A bundle that is damaged, mismatched or too new."""
 
 
-class TableLayout(Struct, frozen=True, forbid_unknown_fields=True):
-    """Id i has the place i * stride % places, as in training."""
-
-    places: int
-    stride: int
+class TableLayout(RowLayout, frozen=True, forbid_unknown_fields=True):
     initial: InitialRows
     """Gives the rows that the file leaves out."""
 
@@ -202,7 +198,7 @@ class Table:
         layout = self._layout
         if not len(self._rows):
             return torch.from_numpy(layout.initial(ids))
-        places = ids * layout.stride % layout.places
+        places = layout.place_of(ids)
         words = places >> 6
         # The place's own bit moves to the top, and the bits of later places fall off.
         up_to = self._kept.take(words) << (~places & 63).view(np.uint64)

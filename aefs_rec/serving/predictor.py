@@ -23,6 +23,8 @@ from aefs_rec.features.block import Block
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.stacked import Rows, StackedEncoder
 from aefs_rec.metrics import sigmoid
+from aefs_rec.model import Selected
+from aefs_rec.selection import build_method
 from aefs_rec.serving.bundle import (
     CATALOGUE,
     CATALOGUE_IDS,
@@ -33,15 +35,7 @@ from aefs_rec.serving.bundle import (
     table_file,
 )
 from aefs_rec.serving.recommend import Catalogue, Recommender
-from aefs_rec.serving.scorer import (
-    RowSource,
-    Scorer,
-    Scores,
-    Selected,
-    build_method,
-    drop_training_parts,
-    graph_inputs,
-)
+from aefs_rec.serving.scorer import RowSource, Scorer, Scores, graph_inputs
 
 T = TypeVar("T")
 
@@ -73,7 +67,7 @@ class Predictor:
             files.file(name)
         self.encoder = Encoder.load(files.folder)
         schema = self.encoder.schema
-        method = drop_training_parts(build_method(schema, model, description.seed))
+        method = build_method(schema, model, description.seed).for_export()
         self._read(DENSE, lambda path: method.load_state_dict(load_file(path)))
         tables: dict[str, RowSource] = {"main": _no_main_table}
         for name, layout in description.tables.items():

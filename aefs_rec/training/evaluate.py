@@ -16,7 +16,6 @@ from aefs_rec.metrics import (
     measure_quality,
     measure_selection,
 )
-from aefs_rec.selection.base import Clock
 from aefs_rec.serving.scorer import SCORING_ROWS, Scores
 from aefs_rec.training.checkpoint import best_model
 from aefs_rec.training.pipeline import Pipeline
@@ -69,7 +68,6 @@ class TrainedRun:
         models, step = best_model(folder, world)
         self.encoder = folder.encoder()
         self.pipeline = Pipeline(self.encoder.schema, config, world)
-        self.pipeline.method.clock = Clock(seed=config.train.seed)
         models.load(step, self.pipeline.model_state())
 
     def close(self) -> None:

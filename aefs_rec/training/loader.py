@@ -6,12 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from aefs_rec.distributed.all_to_all import Request, Router
 from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.features.block import Block
 
@@ -22,10 +19,6 @@ BATCHES_AHEAD = 2
 class Loaded:
     block: Block
     batch: Batch
-    ids: NDArray[np.int64]
-    request: Request
-    """All bags of the batch, whose ids their owners now hold."""
-    bytes_sent: int
 
 
 class Loader:
@@ -35,8 +28,8 @@ class Loader:
     order, even when a validation interrupts an epoch or training stops early.
     """
 
-    def __init__(self, batcher: Batcher, router: Router, device: torch.device, ahead: bool) -> None:
-        self._batcher, self._router, self._device = batcher, router, device
+    def __init__(self, batcher: Batcher, device: torch.device, ahead: bool) -> None:
+        self._batcher, self._device = batcher, device
         self._thread = ThreadPoolExecutor(1, "aefs-loader") if ahead else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -61,8 +54,7 @@ class Loader:
         block = next(blocks, None)
         if block is None:
             return None
-        batch, ids = self._batcher(block)
-        loaded = Loaded(block, batch, ids, *self._router.request(ids, batch.lookup.bag_sizes))
+        loaded = Loaded(block, self._batcher(block))
         if self._stream is None:
             return loaded
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer, take_gradient
-from aefs_rec.distributed.store import Fetch, Tables
+from aefs_rec.distributed.store import Fetch, TrainerStore
 from aefs_rec.distributed.world import World
-from aefs_rec.embedding.lookup import Batch, Batcher
+from aefs_rec.embedding.host_lookup import HostBatcher
+from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection import METHODS
+from aefs_rec.model import Model, Phases, Selected
+from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Choice, summed_log_loss
 from aefs_rec.training.loader import Loaded, Loader
-from aefs_rec.training.phases import Phases
-from aefs_rec.training.selecting import Selected, select
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,16 @@ class Pipeline:
 
     def __init__(self, schema: Schema, config: Config, world: World) -> None:
         self.schema, self.config, self.world = schema, config, world
-        torch.manual_seed(config.train.seed)  # every rank builds the same weights
-        self.method = METHODS[config.model.method](schema, config.model).to(world.device)
-        self.tables = Tables(schema.total_rows, self.method.table_widths, config.train, world)
+        self.method = build_method(schema, config.model, config.train.seed).to(world.device)
+        self.tables = TrainerStore(schema.total_rows, self.method.table_widths, config.train, world)
         self.optimizer = DenseOptimizer(self.method.trained_weights(), config.train, world)
         self.phases = Phases()
         self.stop_requested = False
         """Set on any rank, it shows in the next `Step` on all of them."""
-        batcher = Batcher(schema, None if self.method.gates_rows else world.size)
-        ahead = config.train.pipeline != "off"
-        self._load = Loader(batcher, self.tables.router, world.device, ahead)
+        self.model = Model(self.method, self.tables, self.phases)
+        owners = None if self.method.gates_rows else world.size
+        batcher = HostBatcher(schema, owners, self.tables.router)
+        self._load = Loader(batcher, world.device, config.train.pipeline != "off")
         self._spare_thread = ThreadPoolExecutor(1, "aefs-update")
 
     def model_state(self) -> dict[str, Any]:
@@ -86,13 +86,12 @@ class Pipeline:
                 self.method.train()
             if self.config.model.dropout:  # a resumed run then needs no random state
                 torch.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
-            selected = early or self._select(loaded)
-            with self.phases("main lookup"):
-                main = self.tables.fetch("main", selected.request)
+            selected = early or self.model.select(loaded.batch)
+            main = self.model.fetch(selected)
             later = replace(clock, step=clock.step + 1)
             if following is not None:  # while the main rows travel, and one update early
                 self.method.clock = later
-                early = self._select(following)
+                early = self.model.select(following.batch)
                 self.method.clock = clock
             step = self._update(selected, main, sent)
             self.method.clock = later
@@ -102,20 +101,21 @@ class Pipeline:
     def score(self, blocks: Iterator[Block]) -> Iterator[Scored]:
         """Selects for one block while the main rows of the one before travel."""
         self.method.eval()
-        selections = map(self._select, self._timed_loads(blocks))
-        fetches = ((one, self.tables.fetch("main", one.request)) for one in selections)
+        selections = (
+            (one.block, self.model.select(one.batch)) for one in self._timed_loads(blocks)
+        )
+        fetches = ((block, one, self.model.fetch(one)) for block, one in selections)
         for current, _ in pairwise(chain(fetches, [None])):
             assert current is not None
-            selected, main = current
-            logits, _ = self._forward(selected, main.wait())
-            yield Scored(selected.loaded.block, logits, selected.choice)
+            block, selected, main = current
+            yield Scored(block, self._forward(selected, main())[0], selected.choice)
 
     @torch.no_grad()
     def vectors(self, blocks: Iterator[Block]) -> Iterator[tuple[Batch, Vectors]]:
         """All fields' main vectors, cut off from the tables."""
         for loaded in self._load(blocks):
-            rows = self.tables.fetch("main", loaded.request).wait()
-            yield loaded.batch, loaded.batch.lookup.embed(rows)
+            lookup = loaded.batch.lookup
+            yield loaded.batch, lookup.embed(self.tables("main", lookup)())
 
     def _timed_loads(self, blocks: Iterator[Block]) -> Iterator[Loaded]:
         loads = self._load(blocks)
@@ -126,36 +126,30 @@ class Pipeline:
                 return
             yield loaded
 
-    def _select(self, loaded: Loaded) -> Selected:
-        return select(loaded, self.method, self.tables, self.phases)
-
     def _forward(self, selected: Selected, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         reduced = self.config.train.precision == "bfloat16"
-        main = selected.lookup.embed(self.method.gate_rows(rows, selected.loaded.ids))
         with torch.autocast(self.world.device.type, torch.bfloat16, enabled=reduced):
-            return self.method(selected.loaded.batch, selected.choice, main, selected.aux)
+            return self.model.predict(selected, rows)
 
     def _update(self, selected: Selected, main: Fetch, sent_before: int) -> Step:
-        batch, index = selected.loaded.batch, self.method.clock.step
+        batch, index = selected.batch, self.method.clock.step
         with self.phases("main lookup"):
-            rows = main.wait()
-        with self.phases("forward"):
-            logits, extra_loss = self._forward(selected, rows)
-            loss = summed_log_loss(logits, batch)
+            rows = main()
+        logits, extra_loss = self._forward(selected, rows)
+        loss = summed_log_loss(logits, batch)
         with self.phases("backward"):
             (loss if extra_loss is None else loss + extra_loss).backward()
         with self.phases("gradient exchange"):
-            fetched = [(main, rows), *selected.fetched]
-            gradients = [take_gradient(leaf) for _, leaf in fetched]
-            updates = [
-                fetch.send_gradient(g) for (fetch, _), g in zip(fetched, gradients, strict=True)
-            ]
+            fetched = [main, *filter(None, [selected.aux_rows])]
+            gradients = [take_gradient(fetch.rows) for fetch in fetched]
+            updates = list(map(Fetch.send_gradient, fetched, gradients))
+            lookup: Any = selected.lookup
             counts = [
                 len(batch),
-                selected.lookup.id_count,
-                sum(selected.lookup.field_rows),
+                lookup.id_count,
+                sum(lookup.field_rows),
                 sum(batch.lookup.field_rows),
-                self.tables.router.bytes_sent - sent_before + selected.loaded.bytes_sent,
+                self.tables.router.bytes_sent - sent_before + batch.lookup.request.bytes_sent,
                 self.stop_requested,
             ]
             # A gradient that is not finite makes the loss NaN, on all ranks, before any update.

@@ -160,15 +160,17 @@ class Monitor:
 T = TypeVar("T")
 
 
-def traced(steps: Iterator[T], count: int, run: Path, world: World) -> Iterator[T]:
+def traced(steps: Iterator[T], count: int, run: Path, pipeline: Pipeline) -> Iterator[T]:
     """Records `count` steps after the first, which is slow. A shorter run records what it has."""
     if count:
         yield from islice(steps, 1)
-        path, profiler = run / f"trace-rank-{world.rank}.json", profile()
+        path, profiler = run / f"trace-rank-{pipeline.world.rank}.json", profile()
         try:
+            pipeline.phases.traced = True
             with profiler:
                 yield from islice(steps, count)
         finally:
+            pipeline.phases.traced = False
             with writing(path):
                 profiler.export_chrome_trace(str(path))
         logger.info("Wrote the trace %s.", path)

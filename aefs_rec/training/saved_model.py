@@ -9,14 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from aefs_rec.data.prepared import FieldSubset, Prepared
-from aefs_rec.distributed.all_to_all import scattering_stride
 from aefs_rec.distributed.planner import TABLE
-from aefs_rec.distributed.store import FEWEST_ROWS, INIT_BLOCK, initial_rows
-from aefs_rec.embedding.lookup import Batcher
+from aefs_rec.distributed.store import BLOCK_ROWS
+from aefs_rec.embedding.host_lookup import HostBatcher
+from aefs_rec.embedding.layout import RowLayout, initial_rows
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
+from aefs_rec.selection import build_method
 from aefs_rec.serving.bundle import TableLayout
-from aefs_rec.serving.scorer import RowSource, Scorer, build_method
+from aefs_rec.serving.scorer import RowSource, Scorer
 from aefs_rec.training import checkpoint
 from aefs_rec.training.checkpoint import best_model_path, loading
 from aefs_rec.training.job import earlier_encoder, load_data
@@ -35,10 +36,11 @@ class SavedModel:
         self.method = build_method(self.schema, self.config.model, self.config.train.seed)
         with loading(self._path):
             checkpoint.read(self._path, self.method.state_dict(), "dense.")
-        places = max(self.schema.total_rows, FEWEST_ROWS)
-        initial = initial_rows(places, self.method.table_widths, self.config.train)
-        stride = scattering_stride(places)
-        self.layouts = {name: TableLayout(places, stride, rows) for name, rows in initial.items()}
+        layout = RowLayout.of(self.schema.total_rows)
+        initial = initial_rows(layout, self.method.table_widths, self.config.train)
+        self.layouts = {
+            name: TableLayout(layout.places, layout.stride, rows) for name, rows in initial.items()
+        }
         self._table_starts = np.cumsum([0, *self.schema.tables.values()])
 
     @cached_property
@@ -58,30 +60,27 @@ class SavedModel:
     def changed_rows(self, name: str) -> Iterator[tuple[Ids, Ids, NDArray[np.float32]]]:
         """The places, ids and values of the rows that training changed, by ascending place."""
         layout = self.layouts[name]
-        inverse = pow(layout.stride, -1, layout.places)
         for first, rows in self._pieces(name):
             places = np.arange(first, first + len(rows))
-            ids = places * inverse % layout.places
+            ids = layout.ids_at(first, len(rows))
             changed = (rows != layout.initial(ids)).any(1) & (ids < self.schema.total_rows)
             yield places[changed], ids[changed], rows[changed]
 
     def scorer(self, blocks: Sequence[Block], tables: Collection[str] = ("main", "aux")) -> Scorer:
         """The trained model, with the rows of these blocks alone."""
-        batcher = Batcher(self.schema)
-        ids = np.unique(np.concatenate([batcher(block)[1] for block in blocks]))
+        batcher = HostBatcher(self.schema)
+        ids = np.unique(np.concatenate([batcher.lookup(block).ids for block in blocks]))
         rows = {name: self._rows_of(name, ids) for name in self.layouts if name in tables}
         return Scorer(self.schema, self.method, rows)
 
     def _rows_of(self, name: str, ids: Ids) -> RowSource:
         layout = self.layouts[name]
-        places = np.sort(ids * layout.stride % layout.places)
+        places = np.sort(layout.place_of(ids))
         picked = np.empty((len(ids), layout.initial.width), np.float32)
         for first, rows in self._pieces(name):
             start, stop = places.searchsorted([first, first + len(rows)])
             picked[start:stop] = rows[places[start:stop] - first]
-        return lambda some: torch.from_numpy(
-            picked[places.searchsorted(some * layout.stride % layout.places)]
-        )
+        return lambda some: torch.from_numpy(picked[places.searchsorted(layout.place_of(some))])
 
     def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
         key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
@@ -90,8 +89,8 @@ class SavedModel:
         for piece in sorted(pieces, key=lambda piece: piece.offsets[0]):
             with loading(self._path):
                 rows = checkpoint.read_piece(self._path, key, piece).numpy()
-            for start in range(0, len(rows), INIT_BLOCK):
-                yield piece.offsets[0] + start, rows[start : start + INIT_BLOCK, :width]
+            for start in range(0, len(rows), BLOCK_ROWS):
+                yield piece.offsets[0] + start, rows[start : start + BLOCK_ROWS, :width]
 
 
 def sample(blocks: Iterable[Block]) -> list[Block]:

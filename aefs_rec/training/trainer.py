@@ -106,7 +106,7 @@ class Trainer:
         blocks = training_blocks(self.data, self.pipeline, progress.step)
         steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
         started = time.perf_counter()
-        for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline.world):
+        for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline):
             if self._alternation:
                 self._alternation.after_step()
             progress.add(step, time.perf_counter() - started)

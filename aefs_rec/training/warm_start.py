@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from aefs_rec.config.run import Config
-from aefs_rec.distributed.all_to_all import scattering_stride
 from aefs_rec.distributed.world import World
+from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.schema import Schema
@@ -107,18 +107,18 @@ def _carry_over(
     """Ranks take turns to read pieces, and send each row to its owner. Returns the rows moved."""
     with source.reading(step) as path:
         (rows_before, *widths), pieces = checkpoint.stored_pieces(path, name)
-    inverse = pow(scattering_stride(rows_before), -1, rows_before)
-    rows_now, (first, shard) = table.size(0), checkpoint.local_rows(table)
-    starts, stride, moved = world.gather(first), scattering_stride(rows_now), 0
+    before, now = RowLayout.of(rows_before), RowLayout.of(table.size(0))
+    first, shard = checkpoint.local_rows(table)
+    starts, moved = world.gather(first), 0
     for turn in range(0, len(pieces), world.size):
         values, ids = torch.empty(0, *widths), np.empty(0, np.int64)
         with source.reading(step) as path:
             for piece in pieces[turn + world.rank :][:1]:
                 values = checkpoint.read_piece(path, name, piece)
-                ids = moves((piece.offsets[0] + np.arange(len(values))) * inverse % rows_before)
+                ids = moves(before.ids_at(piece.offsets[0], len(values)))
         kept = torch.from_numpy(ids >= 0)
-        places, order = torch.from_numpy(ids * stride % rows_now)[kept].sort()
-        sent = torch.searchsorted(places, torch.tensor([*starts, rows_now])).diff()
+        places, order = torch.from_numpy(now.place_of(ids))[kept].sort()
+        sent = torch.searchsorted(places, torch.tensor([*starts, now.places])).diff()
         places, values = _send(world, sent, places, values[kept][order])
         shard[(places - first).to(shard.device)] = values.to(shard.device)
         moved += len(places)

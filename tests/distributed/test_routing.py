@@ -8,8 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from aefs_rec.config.training import TrainConfig
-from aefs_rec.distributed.store import Tables
-from aefs_rec.training.loader import map_tensors
+from aefs_rec.distributed.store import TrainerStore
 from tests.harness import on_ranks
 from tests.stepping import whole_table
 
@@ -27,15 +26,14 @@ def bags_of(step, rank):
 
 def exchange(world):
     config = TrainConfig(table_optimizer="sgd", table_learning_rate=0.1, table_init="xavier")
-    tables = Tables(ROWS, {"main": WIDTH}, config, world)
+    tables = TrainerStore(ROWS, {"main": WIDTH}, config, world)
     holder = SimpleNamespace(tables=tables, world=world, schema=SimpleNamespace(total_rows=ROWS))
     before, sums = whole_table(holder, "main"), []
     for step in range(2 * len(BAGS)):
         ids, sizes, needed = bags_of(step, world.rank)
-        request = tables.router.request(ids, None if (sizes == 1).all() else sizes)[0]
-        request = map_tensors(request, lambda tensor: tensor.to(world.device))
-        fetch = tables.fetch("main", tables.router.narrow(request, needed.to(world.device)))
-        fetched = fetch.wait().detach()
+        request = tables.router.request(ids, None if (sizes == 1).all() else sizes)
+        fetch = tables("main", SimpleNamespace(request=request.keep(needed)))
+        fetched = fetch().detach()
         sums.append(fetched.cpu())
         fetch.send_gradient(fetched.cos())()
     return before, sums, whole_table(holder, "main")

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.embedding.inverse_index import InverseIndex
-from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
 from aefs_rec.features.schema import Schema
 from tests.reference import (
@@ -54,12 +54,10 @@ def test_selective_lookup_equals_a_full_lookup_with_a_mask(
     gates = torch.rand(rows, len(schema), requires_grad=True)
     mask = torch.rand(rows, len(schema)) < (1 if share is None else share)
 
-    batch, ids = Batcher(schema, owners)(block)
-    lookup, ids = batch.lookup, torch.from_numpy(ids)
+    lookup = HostBatcher(schema, owners).lookup(block)
     if share is not None:
-        sizes = bag_sizes(lookup)
-        lookup, needed = lookup.keep(mask)
-        ids = ids[needed.repeat_interleave(sizes)]
+        lookup = lookup.keep(mask)
+    ids = torch.from_numpy(lookup.ids)
     bags = torch.segment_reduce(table[ids], "sum", lengths=bag_sizes(lookup), unsafe=True)
     fast, plain = OPERATIONS[operation]
     actual = fast(lookup.embed(bags).scaled(gates), weight)
@@ -84,25 +82,25 @@ def test_selective_lookup_equals_a_full_lookup_with_a_mask(
 
 def test_each_id_takes_the_greatest_value_of_its_slots():
     block = random_block(MIXED, 30, 0)
-    batch, _ = Batcher(MIXED)(block)
+    batch = HostBatcher(MIXED)(block)
     values = torch.randn(30, len(MIXED))
     best = {}
     for sample, field, rows, _ in slots(MIXED, block):
         for row in rows:
             best[field, row] = max(best.get((field, row), -9), values[sample, field].item())
-    assert batch.lookup.bag_maximum(values).tolist() == [best[key] for key in sorted(best)]
+    assert batch.lookup.bag_costs(values)[0].tolist() == [best[key] for key in sorted(best)]
 
 
 def test_a_digest_belongs_to_its_row():
     block = random_block(MIXED, 30, 0)
-    whole, part = (Batcher(MIXED)(rows)[0].digests for rows in (block, block.slice(10, 20)))
+    whole, part = (HostBatcher(MIXED)(rows).digests for rows in (block, block.slice(10, 20)))
     assert whole[10:20].tolist() == part.tolist()
     assert len(set(whole.tolist())) == 30
 
 
 def test_only_lists_that_could_outnumber_their_owners_sums_are_left_to_them():
     block = random_block(LONG, 100, 0, LONGEST)
-    few, many = (Batcher(LONG, owners)(block)[0].lookup for owners in (2, 16))
+    few, many = (HostBatcher(LONG, owners)(block).lookup for owners in (2, 16))
     assert few.field_bags[-3:] == [100, 40, 9]
     assert few.field_rows[-3:] == [block.list_lengths[:, 0].sum(), 40, 9]
     assert many.bag_sizes is None
@@ -112,8 +110,8 @@ def test_lists_of_few_ids_are_multiplied_before_they_are_summed():
     block, schema = random_block(LISTS_ONLY, 100, 0, 2), LISTS_ONLY
     table = torch.randn(schema.total_rows, 64, requires_grad=True)
     weight = torch.randn(len(schema), 64, 3, requires_grad=True)
-    batch, ids = Batcher(schema)(block)
-    vectors = batch.lookup.embed(table[ids])
+    batch = HostBatcher(schema)(block)
+    vectors = batch.lookup.embed(table[batch.lookup.ids])
     actual = vectors.linear(weight)
     assert "rows" not in vars(vectors)
     expected = torch.einsum("bfd,fdh->bh", full_lookup(schema, block, table), weight)

@@ -26,12 +26,12 @@ def attempt(world, log, out, steps):
     run, seen = Trainer.run, {}
 
     def checksums(tables):
-        bits = (tables.shard(name).view(torch.int32) for name in tables.widths)
+        bits = (tables._shard(name).view(torch.int32) for name in tables.widths)
         return [sum(int(piece.sum()) for piece in table.split(2**16)) for table in bits]
 
     def run_and_look(trainer):
         tables = trainer.pipeline.tables
-        seen["bytes"] = sum(tables.shard(name).nbytes for name in tables.widths)
+        seen["bytes"] = sum(tables._shard(name).nbytes for name in tables.widths)
         seen["before"] = checksums(tables)
         metrics = run(trainer)
         seen["after"] = checksums(tables)

@@ -11,7 +11,7 @@ import torch
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.planner import TABLE, Hardware, group_limits, plan_for, plan_tables
 from aefs_rec.distributed.rendezvous import RankInfo
-from aefs_rec.distributed.store import Tables
+from aefs_rec.distributed.store import TrainerStore
 from aefs_rec.distributed.world import choose_devices
 from aefs_rec.errors import UserError
 from tests.harness import on_ranks
@@ -56,7 +56,9 @@ def test_each_shard_is_planned_for_the_gpu_that_its_rank_took():
 
 def tables_outlive_their_model(world):
     gc.disable()
-    earlier = weakref.ref(Tables(9000, {"main": 4}, TrainConfig(), world).sharded.module["main"])
+    earlier = weakref.ref(
+        TrainerStore(9000, {"main": 4}, TrainConfig(), world).sharded.module["main"]
+    )
     plan_tables(9000, {"main": 4}, TrainConfig(), world)
     return earlier() is not None
 

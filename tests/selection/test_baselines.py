@@ -7,17 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from aefs_rec.config.model import ModelConfig
-from aefs_rec.embedding.lookup import Batcher
+from aefs_rec.config.model import METHODS, ModelConfig
+from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.errors import UserError
-from aefs_rec.selection import METHODS
+from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from tests.reference import MIXED, full_lookup, random_block
 
 ROWS, FIELDS, K, DIM, AUX_DIM = 60, len(MIXED), len(MIXED) // 2, 6, 2
 BLOCK = random_block(MIXED, ROWS, 0)
-BATCH, IDS = Batcher(MIXED)(BLOCK)
+BATCH = HostBatcher(MIXED)(BLOCK)
+IDS = BATCH.lookup.ids
 TABLE = torch.randn(MIXED.total_rows, DIM, generator=torch.Generator().manual_seed(0))
 EMBEDDINGS = full_lookup(MIXED, BLOCK, TABLE)
 
@@ -26,7 +27,7 @@ def build(method, clock=Clock(0, 250, 10_000), **settings):  # noqa: B008
     torch.manual_seed(0)
     settings = {"backbone": "mlp"} | settings
     config = ModelConfig(method, dim=DIM, aux_dim=AUX_DIM, hidden=(8,), stage="search", **settings)
-    model = METHODS[method](MIXED, config)
+    model = build_method(MIXED, config, 0).train()
     model.clock = clock
     return model
 
@@ -137,13 +138,13 @@ def test_autofield_keeps_a_field_as_often_as_its_logits_say(first_step, temperat
 def test_optfs_gates_start_at_1_and_apply_to_values_before_pooling():
     model, rows = build("optfs", optfs_penalty=0.01, search_epochs=3), TABLE[IDS]
     with pytest.raises(UserError, match="search stage"):
-        run(model)
-    assert_close(model.gate_rows(rows, IDS), rows, atol=0, rtol=2e-7)
+        model.for_export()
+    assert_close(model.gate_rows(rows, BATCH.lookup), rows, atol=0, rtol=2e-7)
     model.logits.data.normal_(std=0.1)
     model.clock = Clock(250, 250, 750)
     open_gates = (200**0.5 * model.logits).sigmoid()
     gated = full_lookup(MIXED, BLOCK, TABLE * open_gates[:, None] * (1 + math.exp(-0.5)))
-    main = BATCH.lookup.embed(model.gate_rows(rows, IDS))
+    main = BATCH.lookup.embed(model.gate_rows(rows, BATCH.lookup))
     logits, penalty = model(BATCH, Choice(None), main, None)
     assert_close((logits, penalty / ROWS), (mlp(model.backbone, gated), 0.01 * open_gates.sum()))
 
@@ -164,7 +165,7 @@ def test_lpfs_gate_and_shrinkage():
 def in_batches(embeddings, size):
     def validation():
         for start in range(0, ROWS, size):
-            batch, _ = Batcher(MIXED)(BLOCK.slice(start, start + size))
+            batch = HostBatcher(MIXED)(BLOCK.slice(start, start + size))
             yield batch, DenseVectors(embeddings[start : start + size])
 
     return validation
@@ -229,7 +230,7 @@ def test_every_baseline_trains_every_backbone_on_every_field_kind(backbone):
     for method in METHODS.keys() - {"aefs", "none", "static", "random"}:
         model = build(method, backbone=backbone, optfs_penalty=0.01)
         rows, choice = TABLE[IDS].requires_grad_(), model.choose(BATCH, None)
-        main = BATCH.lookup.embed(model.gate_rows(rows, IDS))
+        main = BATCH.lookup.embed(model.gate_rows(rows, BATCH.lookup))
         summed_log_loss(model(BATCH, choice, main, None)[0], BATCH).backward()
         for weight in (rows, *model.parameters()):
             assert weight.grad.isfinite().all(), method

@@ -8,7 +8,7 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
-from aefs_rec.embedding.lookup import Batcher
+from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.errors import UserError
 from aefs_rec.selection.controls import GumbelNoise
 from aefs_rec.selection.top_k import Budget, TopK
@@ -21,7 +21,7 @@ from tests.reference import LONG, LONGEST, SPARSE, random_block
 
 
 def batch_of(schema, rows=200):
-    return Batcher(schema)(random_block(schema, rows, 0))[0]
+    return HostBatcher(schema)(random_block(schema, rows, 0))
 
 
 def test_top_k_takes_pins_first_and_the_earlier_of_equals():
@@ -38,13 +38,13 @@ def test_top_k_takes_pins_first_and_the_earlier_of_equals():
 @pytest.mark.parametrize("share", [0.2, 0.5, 0.9, 1.0])
 def test_a_budget_is_kept_and_nearly_spent(share, owners):
     torch.manual_seed(0)
-    batch = Batcher(LONG, owners)(random_block(LONG, 200, 0, LONGEST))[0]
+    batch = HostBatcher(LONG, owners)(random_block(LONG, 200, 0, LONGEST))
     worth = torch.randn(200, len(LONG))
     budget = Budget(LONG, ModelConfig(keep=1, budget=share, pinned=("country",)))
     for rate in (1.0, 1.0):
         budget.calibrate(worth, batch, rate)
     mask = budget(worth, batch)
-    spent = sum(batch.lookup.keep(mask)[0].field_rows) / sum(batch.lookup.field_rows)
+    spent = sum(batch.lookup.keep(mask).field_rows) / sum(batch.lookup.field_rows)
     assert share - 0.03 < spent <= share
     assert mask[:, 0].all()
     assert torch.equal(budget.eval()(worth, batch), mask)

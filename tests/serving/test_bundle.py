@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 from sklearn.metrics import roc_auc_score
 
 from aefs_rec import Predictor
+from aefs_rec.embedding.layout import InitialRows
 from aefs_rec.errors import UserError
-from aefs_rec.features.initial_rows import InitialRows
 from aefs_rec.serving.bundle import BundleError, Table, TableLayout, seal, write_table
 from tests import shop
 from tests.harness import aefs

@@ -9,7 +9,7 @@ import pytest
 from aefs_rec import Predictor
 from aefs_rec.backbones import BACKBONES
 from aefs_rec.config.commands import ExportOptions
-from aefs_rec.selection import METHODS
+from aefs_rec.config.model import METHODS
 from tests import shop
 from tests.harness import on_ranks
 

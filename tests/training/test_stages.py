@@ -12,7 +12,6 @@ from sklearn.metrics import roc_auc_score
 
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import prepare
-from aefs_rec.selection import SEARCHES
 from aefs_rec.selection.base import Clock
 from aefs_rec.training import checkpoint
 from aefs_rec.training.evaluate import TrainedRun
@@ -25,7 +24,8 @@ from tests.runs import assert_same_outcome, metrics, stored
 from tests.stepping import make_pipeline, whole_table
 
 PLANTED = ["item", "price", "tags"]
-BY_FIELD = sorted(SEARCHES.keys() - {"optfs"})
+BY_FIELD = ["autofield", "autofss", "lpfs", "sfs", "shark"]
+SEARCHES = [*BY_FIELD, "optfs"]
 LATE = ["adafs", "adafs-soft", "mvfs"]
 
 

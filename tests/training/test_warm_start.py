@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from aefs_rec.distributed.all_to_all import scattering_stride
+from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.training.run_folder import RunFolder
 from tests.runs import metrics, small_pieces, stored, train, write_log
 
@@ -31,7 +31,7 @@ def rows_by_value(run, table):
         known = encoder.vocabularies.get(field.table)
         values = [None, *known.tokens.to_pylist()] if known else range(field.rows)
         for at, value in enumerate(values, first):
-            rows[field.name, value] = table[at * scattering_stride(len(table)) % len(table)]
+            rows[field.name, value] = table[at * RowLayout.of(len(table)).stride % len(table)]
     return rows
 
 

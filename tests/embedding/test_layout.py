@@ -1,6 +1,6 @@
 import numpy as np
 
-from aefs_rec.features.initial_rows import InitialRows
+from aefs_rec.embedding.layout import InitialRows
 
 
 def test_rows_are_uniform_independent_and_a_function_of_the_id():

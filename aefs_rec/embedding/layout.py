@@ -1,0 +1,77 @@
+"""Where an id's row is stored, and what it holds before training. Stored models depend on both."""
+
+import math
+from typing import Self, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+from torch import Tensor
+
+from aefs_rec.config.training import TrainConfig
+from aefs_rec.features.vocabulary import GOLDEN, mix
+
+FEWEST_ROWS = 4096  # so that every rank owns some, however small the data
+SMALL_INIT = 0.001
+Integers = TypeVar("Integers", NDArray[np.int64], Tensor)
+
+
+class RowLayout(Struct, frozen=True):
+    """All fields' tables lie end to end, and id i has the place i * stride % places.
+
+    A golden-ratio stride spreads any run of ids evenly, so each field's frequent ids fall on all
+    ranks alike, while the table stays one tensor that any number of ranks can cut into ranges.
+    """
+
+    places: int
+    stride: int
+
+    @classmethod
+    def of(cls, ids: int) -> Self:
+        places = max(ids, FEWEST_ROWS)
+        stride = (math.isqrt(5 * places * places) - places) // 2
+        while math.gcd(stride, places) != 1:
+            stride += 1
+        return cls(places, stride)
+
+    def place_of(self, ids: Integers) -> Integers:
+        places = ids * self.stride
+        if isinstance(places, Tensor):
+            return places.remainder_(self.places)
+        places -= places // self.places * self.places  # NumPy vectorises division, not remainders
+        return places
+
+    def ids_at(self, first: int, count: int) -> NDArray[np.int64]:
+        """Of consecutive places."""
+        return np.arange(first, first + count) * pow(self.stride, -1, self.places) % self.places
+
+
+class InitialRows(Struct, frozen=True):
+    """Uniform within `bound`: SplitMix64 of the id, cut into 16-bit numbers.
+
+    A row that training never changed can so be recognised, left out of a bundle, and made again.
+    """
+
+    key: int
+    width: int
+    bound: float
+
+    def __call__(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        words = -(-self.width // 4)
+        places = (ids[:, None] * words + np.arange(words)).view(np.uint64)
+        bits = mix(places * GOLDEN + mix(np.array([self.key], np.uint64)))
+        rows = bits.view("<i2")[:, : self.width] + np.float32(0.5)
+        rows *= np.float32(self.bound / 2**15)
+        return rows
+
+
+def initial_rows(
+    layout: RowLayout, widths: dict[str, int], config: TrainConfig
+) -> dict[str, InitialRows]:
+    def bound(width: int) -> float:
+        return SMALL_INIT if config.table_init == "small" else (6 / (layout.places + width)) ** 0.5
+
+    return {
+        name: InitialRows(config.seed << 8 | table, width, bound(width))
+        for table, (name, width) in enumerate(widths.items())
+    }
