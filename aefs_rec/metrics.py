@@ -1,8 +1,17 @@
-"""Exact metrics, from every row's score and selection."""
+"""Exact metrics from every row's score, the calibrating shift, and signs of a faulty model."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+
+from aefs_rec.features.block import Block
+from aefs_rec.features.encoder import Encoder
 
 Floats = NDArray[np.floating]
 
@@ -19,10 +28,16 @@ class Quality(Struct, frozen=True):
     """Mean predicted rate over the true rate."""
     user_auc: float | None
     """Mean AUC within the users who have both labels, weighted by their rows."""
+    positives: int | None = None
 
 
 def sigmoid(logits: Floats) -> NDArray[np.float64]:
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
+
+
+def entropy(rate: float) -> float:
+    """The log loss of always predicting the click rate."""
+    return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
 
 
 def measure_quality(
@@ -35,29 +50,15 @@ def measure_quality(
     logits = logits.astype(np.float64)
     logloss = float(np.average(np.logaddexp(0, logits) - labels * logits, weights=weights))
     rate = float(np.average(labels, weights=weights))
-    mixed = 0 < rate < 1
-    entropy = -float(rate * np.log(rate) + (1 - rate) * np.log1p(-rate)) if mixed else None
     return Quality(
         rows=len(labels),
         auc=auc(logits, labels, weights),
         logloss=logloss,
-        normalized_entropy=logloss / entropy if entropy else None,
+        normalized_entropy=logloss / entropy(rate) if 0 < rate < 1 else None,
         calibration=float(np.average(sigmoid(logits), weights=weights)) / rate if rate else None,
         user_auc=None if users is None else auc(logits, labels, weights, users),
+        positives=int(np.count_nonzero(labels)),
     )
-
-
-def calibrating_shift(logits: Floats, labels: Floats, weights: Floats | None = None) -> float:
-    """What to add to all logits for the least log loss; their mean rate is then the true one."""
-    rate, shift = np.average(labels, weights=weights), 0.0
-    for _ in range(50):
-        predicted = sigmoid(logits + shift)
-        slope = np.average(predicted * (1 - predicted), weights=weights) + 1e-12
-        step = float(np.clip((rate - np.average(predicted, weights=weights)) / slope, -1, 1))
-        shift += step
-        if abs(step) < 1e-6:
-            break
-    return shift
 
 
 def auc(
@@ -131,3 +132,207 @@ def paper_savings(selection: Selection, widths: dict[str, int]) -> dict[str, flo
         "delta_el": 1 - selected / fields,
         "delta_pae": 1 - selected / fields - widths.get("aux", 0) / widths["main"],
     }
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """Labelled rows with a model's logits: all that evaluating needs of them."""
+
+    logits: Floats
+    labels: Floats
+    weights: Floats | None
+    users: NDArray[np.int64] | None
+    selected: NDArray[np.int64]
+    """[blocks, fields]: how many of a block's rows selected each field."""
+
+    @classmethod
+    def of(cls, block: Block, logits: Floats, mask: Any = None) -> Self:
+        """`mask` is [rows, fields] on the host, or None if all fields were selected."""
+        fields = block.ids.shape[1] + block.list_lengths.shape[1]
+        selected = np.full(fields, len(block)) if mask is None else np.asarray(mask).sum(0)
+        # Copies, since a view would keep the whole of what the reader read.
+        labels, weights, users = deepcopy((block.labels, block.weights, block.users))
+        assert labels is not None
+        return cls(logits, labels, weights, users, selected[None])
+
+    @classmethod
+    def join(cls, parts: Iterable["ScoredRows"]) -> Self:
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        joined: list[Any] = [None if one[0] is None else np.concatenate(one) for one in columns]
+        return cls(*joined)
+
+    def quality(self) -> Quality:
+        return measure_quality(self.logits, self.labels, self.weights, self.users)
+
+    def selection(self, names: list[str]) -> Selection:
+        return measure_selection(names, self.selected.sum(0).tolist(), len(self.labels))
+
+
+SAMPLE_IDS = 2_000_000
+"""A sample of rows ends when it holds this many ids, which bounds the memory that it takes."""
+
+
+def sample(blocks: Iterable[Block]) -> list[Block]:
+    """The first blocks, up to `SAMPLE_IDS`."""
+    taken, ids = [], 0
+    for block in blocks:
+        ends = np.arange(len(block) + 1) * block.ids.shape[1] + block.list_offsets
+        taken.append(block.slice(0, int(ends.searchsorted(SAMPLE_IDS - ids))))
+        if (ids := ids + int(ends[-1])) >= SAMPLE_IDS:
+            break
+    return taken
+
+
+USUAL_SHIFT = 0.07
+"""The standard deviation of the shift that a model needs, if its rows are like training's."""
+USER_SPREAD = 1.0
+"""That of the shift that a single user may need."""
+
+
+class Shift(Struct, frozen=True):
+    """A number to add to all logits."""
+
+    fitted: float
+    """What makes the rows' mean prediction their click rate."""
+    error: float
+    """The standard error of `fitted`, for a sample of rows and of users."""
+    applied: float
+
+
+def calibrating_shift(
+    logits: Floats, labels: Floats, weights: Floats | None = None, imbalance: float = 0.0
+) -> Shift:
+    """The fitted shift, shrunk by its error. `imbalance` is the rows' `user_imbalance`.
+
+    A small shift gets its posterior mean under `USUAL_SHIFT`. A large one, as after sampling the
+    training rows' negatives, is kept in so far as it exceeds its 99.9% interval.
+    """
+    from scipy.special import stdtrit  # Serving does without SciPy's import time.
+
+    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
+    fitted = 0.0
+    for _ in range(50):
+        predicted = sigmoid(logits + fitted)
+        spread = predicted * (1 - predicted) + 1e-12
+        step = float(np.clip(weights @ (labels - predicted) / (weights @ spread), -1, 1))
+        fitted += step
+        if abs(step) < 1e-6:
+            break
+    variance = float(weights**2 @ spread / (weights @ spread) ** 2) + USER_SPREAD**2 * imbalance
+    users = 1 / max(imbalance, 1 / len(labels))
+    bound = float(stdtrit(max(users - 1, 1), 0.9995)) ** 2 * variance
+    share = max(USUAL_SHIFT**2 / (USUAL_SHIFT**2 + variance), 1 - bound / max(fitted**2, bound))
+    return Shift(fitted, variance**0.5, share * fitted)
+
+
+def user_imbalance(held_out: NDArray[np.integer], training: NDArray[np.integer]) -> float:
+    """The squared distance between two samples' shares of each user: 1/k if one has just k."""
+    users, index = np.unique(np.concatenate([held_out, training]), return_inverse=True)
+    parts = np.split(index, [len(held_out)])
+    ours, theirs = (np.bincount(part, minlength=len(users)) / len(part) for part in parts)
+    return float(np.square(ours - theirs).sum())
+
+
+JUMP = 0.2
+"""A field's unknown rate has jumped if it lost this share of the known values to be expected."""
+
+
+class UsualUnknown(Struct, frozen=True):
+    """A field's unknown rate: the share of the rows in which it has no value that is known."""
+
+    training: float
+    held_out: float
+    """The most to expect of new rows like training's, which bring rare values of their own."""
+
+
+class Unknown(Struct, frozen=True):
+    rate: float
+    training: float | None
+    """A model of format version 1 has not recorded it."""
+    jumped: bool
+
+
+class UnknownCounter:
+    """Unknown rates, by field. A missing number counts as unknown; a hashed field has no rate."""
+
+    def __init__(self, encoder: Encoder, blocks: Iterable[Block] = ()) -> None:
+        self._encoder, self._rows = encoder, 0
+        self._unknown = np.zeros(len(encoder.schema), np.int64)
+        for _ in self.counted(blocks):
+            pass
+
+    def counted(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            self._rows += len(block)
+            self._unknown += np.append((block.ids == 0).sum(0), (block.list_lengths == 0).sum(0))
+            yield block
+
+    def rates(self) -> dict[str, float]:
+        hashed = {field.table_name for field in self._encoder.recipe.fields if field.hash_rows}
+        counts = zip(self._encoder.schema.fields, self._unknown.tolist(), strict=True)
+        return {one.name: n / max(self._rows, 1) for one, n in counts if one.table not in hashed}
+
+    def as_training(self, rows: int) -> dict[str, UsualUnknown]:
+        """For a sample of `rows` training rows.
+
+        Left out of the counts, a row would lose a value that has just `min_count` rows.
+        """
+        encoder, rates, usual = self._encoder, self.rates(), {}
+        min_counts = {field.table_name: field.min_count or 1 for field in encoder.recipe.fields}
+        for field in encoder.schema.fields:
+            if (rate := rates.get(field.name)) is not None:
+                values = field.rows - 1 if field.table in encoder.vocabularies else 0
+                at_risk = min(values * min_counts[field.table] / rows, 0.75 * (1 - rate))
+                usual[field.name] = UsualUnknown(rate, rate + at_risk)
+        return usual
+
+    def against(self, usual: Mapping[str, UsualUnknown]) -> dict[str, Unknown]:
+        def compared(rate: float, before: UsualUnknown | None) -> Unknown:
+            if before is None:
+                return Unknown(rate, None, False)
+            noise = 2 / max(self._rows, 1) ** 0.5
+            limit = before.held_out + (1 - before.held_out) * (JUMP + noise)
+            return Unknown(rate, before.training, rate > limit)
+
+        return {name: compared(rate, usual.get(name)) for name, rate in self.rates().items()}
+
+
+TOO_GOOD_AUC = 0.99
+
+
+def quality_warnings(test: Quality) -> list[str]:
+    if test.auc is None or test.normalized_entropy is None or not test.positives:
+        return []
+    negatives = test.rows - test.positives
+    by_chance = 2.33 * math.sqrt((test.rows + 1) / (12 * test.positives * negatives))  # at 1%
+    if not test.normalized_entropy < 1 or test.auc - 0.5 < by_chance:
+        return [
+            f"The model does no better than a constant: on {test.rows:,} test rows with "
+            f"{test.positives:,} positive, its AUC is {test.auc:.3f}, where chance reaches "
+            f"{min(0.5 + by_chance, 1):.3f}, and its log loss is {test.normalized_entropy:.1%} of "
+            "a constant's. Check the label and the fields, or train on more rows."
+        ]
+    if test.auc > TOO_GOOD_AUC:
+        return [
+            f"A test AUC of {test.auc:.4f} is too good to be true of clicks. Look for a field that "
+            "gives the label away, and for rows that repeat across the splits."
+        ]
+    return []
+
+
+def divergence_warnings(losses: Sequence[tuple[int, float]], batch: int, rate: float) -> list[str]:
+    """`losses` are steps, each with the mean training loss since the one before.
+
+    A loss has diverged if it exceeds a constant's, or an earlier one, by a quarter of a constant's.
+    """
+    lowest = constant = entropy(rate)
+    spread, start = math.sqrt(rate * (1 - rate)) * max(abs(math.log(rate / (1 - rate))), 1), 0
+    for step, loss in losses:
+        noise = 4 * spread / math.sqrt((step - start) * batch)
+        if loss > lowest + constant / 4 + noise:
+            return [
+                f"Training diverged: its loss rose from {lowest:.3g} to {loss:.3g} by step "
+                f"{step:,}. Lower train.learning_rate or train.table_learning_rate."
+            ]
+        lowest, start = min(lowest, loss + noise), step
+    return []

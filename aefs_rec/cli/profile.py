@@ -45,6 +45,11 @@ def profile_command(arguments: list[str]) -> None:
         raise UserError(f"--plot must end in .png, .svg or .pdf, and {flags.plot} does not.")
     if not is_first_rank():
         return
+    if flags.plot:
+        from aefs_rec.data.readers import check_not_input
+
+        config = str(flags.config) if flags.config else None
+        check_not_input(flags.plot, config, *flags.settings.data.locations)
     profile = _estimate(flags) if flags.run is None else _measure(flags, flags.run)
     if flags.plot:
         from aefs_rec.profiling.plot import plot

@@ -13,18 +13,17 @@ import tyro
 
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.training import quality_line
+from aefs_rec.cli.training import name_jumps, quality_line, unknown_text
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.data import Format
 from aefs_rec.errors import UserError
+from aefs_rec.metrics import UnknownCounter
 from aefs_rec.text import printable, size_text, titled
 
 if TYPE_CHECKING:
     from aefs_rec.export.bundling import Report
-    from aefs_rec.features.encoder import Encoder
     from aefs_rec.serving.predictor import Predictor, Score
-    from aefs_rec.serving.scorer import Scorer
     from aefs_rec.training.evaluate import TrainedRun
 
 logger = logging.getLogger(__name__)
@@ -62,20 +61,19 @@ def check_run(path: Path, wanted: str = "a run folder or a bundle") -> None:
 
 
 @contextmanager
-def open_model(flags: ModelFlags) -> Iterator[tuple["Encoder", "Scorer | TrainedRun"]]:
+def open_model(flags: ModelFlags) -> Iterator["Predictor | TrainedRun"]:
     """A run is sharded over the job's ranks. A bundle needs neither them nor TorchRec."""
     from aefs_rec.serving.bundle import is_bundle
 
     if is_bundle(flags.model):
-        predictor = open_predictor(flags)
-        yield predictor.encoder, predictor.scorer
+        yield open_predictor(flags)
         return
     check_run(flags.model)
     from aefs_rec.training.evaluate import open_run
     from aefs_rec.training.run_folder import RunFolder
 
     with open_run(RunFolder(flags.model, flags.backbones)) as run:
-        yield run.encoder, run
+        yield run
 
 
 def open_predictor(flags: ModelFlags, catalogue: bool = False) -> "Predictor":
@@ -101,13 +99,18 @@ def evaluate_command(arguments: list[str]) -> None:
     flags = parse("evaluate", EvaluateFlags, arguments)
     from aefs_rec.data.source import encode_files
 
-    with open_model(flags) as (encoder, model):
-        blocks = encode_files(flags.data, encoder, labelled=True, format=flags.format)
-        quality, selection = model.evaluate(blocks)
-    if is_first_rank():
-        figures = msgspec.to_builtins(quality)
-        as_json = msgspec.json.encode(figures | {"selection": selection}).decode()
-        print(as_json if flags.json else quality_line(figures))
+    with open_model(flags) as model:
+        counter = UnknownCounter(model.encoder)
+        blocks = encode_files(flags.data, model.encoder, labelled=True, format=flags.format)
+        quality, selection = model.scorer.evaluate(counter.counted(blocks))
+    if not is_first_rank():
+        return
+    figures, unknown = msgspec.to_builtins(quality), counter.against(model.unknown)
+    if flags.json:
+        print(msgspec.json.encode(figures | {"selection": selection, "unknown": unknown}).decode())
+    else:
+        print(f"{quality_line(figures)}\n{titled({'Unknown': unknown_text(unknown)})}")
+    name_jumps(unknown, "these")
 
 
 class PredictFlags(ScoringFlags, kw_only=True):
@@ -127,22 +130,26 @@ def predict_command(arguments: list[str]) -> None:
 
     check_destination(flags.out, flags.data, flags.model)
     if not flags.explain:
-        with open_model(flags) as (encoder, model):
-            _write_scores(flags, encoder, model.score)
+        with open_model(flags) as model:
+            _write_scores(flags, model, model.scorer.score)
     elif is_first_rank():
         predictor = open_predictor(flags)
-        _write_scores(flags, predictor.encoder, partial(predictor.scorer.score, explain=True))
+        _write_scores(flags, predictor, partial(predictor.scorer.score, explain=True))
 
 
-def _write_scores(flags: PredictFlags, encoder: "Encoder", score: "Score") -> None:
+def _write_scores(flags: PredictFlags, model: "Predictor | TrainedRun", score: "Score") -> None:
     from aefs_rec.data.scores import write_scores
     from aefs_rec.serving.predictor import score_files
 
-    if is_first_rank():
-        tables = score_files(score, encoder, flags.data, flags.format, flags.keep)
-        print(f"Wrote {write_scores(tables, flags.out):,} scores to {flags.out}.")
-    else:
-        deque(score_files(score, encoder, flags.data, flags.format), maxlen=0)
+    if not is_first_rank():
+        deque(score_files(score, model.encoder, flags.data, flags.format), maxlen=0)
+        return
+    counter, source = UnknownCounter(model.encoder), (flags.data, flags.format, flags.keep)
+    tables = score_files(lambda blocks: score(counter.counted(blocks)), model.encoder, *source)
+    print(f"Wrote {write_scores(tables, flags.out):,} scores to {flags.out}.")
+    unknown = counter.against(model.unknown)
+    print(titled({"Unknown": unknown_text(unknown)}))
+    name_jumps(unknown, "these")
 
 
 class RecommendFlags(ModelFlags, kw_only=True):

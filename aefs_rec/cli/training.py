@@ -1,6 +1,7 @@
 """`aefs init`, `train` and `compare`, and the lines that close a run."""
 
 import gc
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,8 +19,10 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.process import own_cores
 from aefs_rec.errors import UserError
-from aefs_rec.metrics import Selection
-from aefs_rec.text import rates_text, size_text, titled
+from aefs_rec.metrics import Selection, Unknown
+from aefs_rec.text import printable, rates_text, size_text, titled
+
+logger = logging.getLogger(__name__)
 
 
 class InitFlags(msgspec.Struct):
@@ -57,7 +60,9 @@ def train_command(arguments: list[str]) -> None:
 
     metrics = run_job(flags.settings, flags.out, own_cores)
     if is_first_rank():
-        print(run_summary(metrics, flags.settings.model))
+        print(run_summary(metrics, flags.settings.model), flush=True)
+        for split, rows in (("valid", "the validation"), ("test", "the test")):
+            name_jumps(msgspec.convert(metrics["unknown"][split], dict[str, Unknown]), rows)
 
 
 class CompareFlags(ConfigFlags, kw_only=True):
@@ -117,6 +122,24 @@ def quality_line(quality: dict[str, Any]) -> str:
     return line if quality["auc"] is not None else f"{line}; no AUC, since all have one label"
 
 
+def unknown_text(unknown: dict[str, Unknown]) -> str:
+    def rates(one: Unknown) -> str:
+        training = "" if one.training is None else f"\N{NBSP}({one.training:.0%})"
+        return f"{one.rate:.0%}{training}"
+
+    listed = ", ".join(f"{name}\N{NBSP}{rates(one)}" for name, one in unknown.items())
+    return f"rows without a known value (and training's): {listed or 'all fields are hashed'}"
+
+
+def name_jumps(unknown: dict[str, Unknown], rows: str) -> None:
+    for name, one in unknown.items():
+        if one.jumped:
+            logger.warning(
+                f"The field '{printable(name)}' is unknown in {one.rate:.0%} of {rows} rows, and "
+                f"in {one.training:.0%} of training's: its values are new, or spelt another way."
+            )
+
+
 def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
     cost, data = metrics["cost"], metrics["data"]
     selection = msgspec.convert(metrics["selection"], Selection)
@@ -141,8 +164,14 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
     if cost["delta_el"] > 0:
         lines["Selected"] = rates_text(selection.rates)
         lines["Variation"] = _variation(selection, model)
-    lines["Run"] = metrics["run"]
-    return titled(lines)
+    if shift := metrics["shift"]:
+        lines["Shift"] = (
+            f"{shift['applied']:+.3f} on every logit, shrunk from the {shift['fitted']:+.3f} ± "
+            f"{shift['error']:.3f} that calibrates the validation rows"
+        )
+    unknown = msgspec.convert(metrics["unknown"]["test"], dict[str, Unknown])
+    lines |= {"Unknown": f"test {unknown_text(unknown)}", "Run": metrics["run"]}
+    return "\n".join([titled(lines), *(titled({"Warning": one}) for one in metrics["warnings"])])
 
 
 def _variation(selection: Selection, model: ModelConfig) -> str:

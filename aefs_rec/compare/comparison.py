@@ -124,6 +124,7 @@ def compare_on(
     world: World, config: Config, plan: CompareConfig, data: Prepared, out: Path
 ) -> Results:
     contenders, seeds = list_contenders(config, plan, data.schema), list(dict.fromkeys(plan.seeds))
+    world.on_first(lambda: RunFolder(out).check_apart_from(config.data))
     world.on_first(lambda: _claim(out))
     trials: dict[str, list[Trial]] = {one.label: [] for one in contenders}
     # Seed by seed, so that a slow spell of the machine does not fall on one model's timings.

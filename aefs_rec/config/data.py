@@ -101,3 +101,7 @@ class DataConfig(Section, frozen=True):
     """Folder for prepared data. Without it, aefs-rec in the user's cache folder."""
     fields: tuple[FieldConfig, ...] = ()
     """Without any, every column but the label is a field."""
+
+    @property
+    def locations(self) -> list[str]:
+        return [one for one in (self.path, self.valid_path, self.test_path) if one]

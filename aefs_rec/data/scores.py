@@ -1,10 +1,6 @@
 """Writing scores to a file that is whole or absent."""
 
-import fcntl
-import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -17,6 +13,7 @@ from aefs_rec.data.readers import check_not_input
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import NUMBER, is_list, spelled_out, whole, without_dictionaries
 from aefs_rec.features.multi_value import join_lists
+from aefs_rec.storage import replacing
 
 WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 _MODEL_TABLES = ("vocabularies.parquet", "users.parquet", "items.parquet")
@@ -34,33 +31,13 @@ def write_scores(tables: Iterable[pa.Table], out: Path) -> int:
     tables = map(_for_spreadsheets if out.suffix == ".csv" else without_dictionaries, tables)
     try:
         first = next(tables)
-        with _scratch_for(out) as partial, WRITERS[out.suffix](partial, first.schema) as writer:
+        with replacing(out) as partial, WRITERS[out.suffix](partial, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table.cast(first.schema))
                 rows += len(table)
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"Cannot write {out}: {error}") from None
     return rows
-
-
-@contextmanager
-def _scratch_for(out: Path) -> Iterator[Path]:
-    """A file that becomes `out`. A writer holds its lock, so one without was left by a kill."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    for left in out.parent.glob(".*.partial"):
-        if re.fullmatch(r"\..+\.(csv|parquet)\.\d+\.partial", left.name):
-            with suppress(OSError), left.open("ab") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                left.unlink()
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    with partial.open("wb") as file:
-        with suppress(OSError):  # Where nothing can be locked, nothing is cleared either.
-            fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield partial
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:

@@ -13,18 +13,21 @@ from safetensors.torch import save_file
 
 from aefs_rec.config.commands import Dtype, ExportOptions
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.data.readers import check_not_input
 from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.export.catalogue import collect, id_columns
 from aefs_rec.export.onnx_graph import require_onnx, write_onnx
 from aefs_rec.features.block import Block
-from aefs_rec.metrics import auc, sigmoid
+from aefs_rec.metrics import ScoredRows, sample, sigmoid
 from aefs_rec.serving import bundle
 from aefs_rec.serving.bundle import stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
-from aefs_rec.serving.scorer import SCORING_ROWS, Scorer
+from aefs_rec.serving.scorer import SCORING_ROWS, Scorer, in_slices
 from aefs_rec.storage import replacing, scratch_beside, write_json
-from aefs_rec.training.saved_model import SavedModel, sample
+from aefs_rec.training.saved_model import SavedModel
+
+logger = logging.getLogger(__name__)
 
 
 class Change(Struct, frozen=True):
@@ -37,29 +40,20 @@ class Change(Struct, frozen=True):
 
 
 def measure_change(trained: Scorer, exported: Scorer, blocks: Sequence[Block]) -> Change:
-    logits: list[list] = [[], []]
+    sides: list[list[ScoredRows]] = [[], []]
     selections = dropped = added = 0
-    for pair in zip(trained.score(blocks, True), exported.score(blocks, True), strict=True):
+    for block in in_slices(blocks):
+        pair = [next(scorer.score([block], explain=True)) for scorer in (trained, exported)]
         before, after = (np.isfinite(scores.weights) for scores in pair)  # type: ignore[arg-type]
         selections += int(before.sum())
         dropped += int((before & ~after).sum())
         added += int((after & ~before).sum())
-        for side, scores in zip(logits, pair, strict=True):
-            side.append(scores.logits)
-    old, new = map(np.concatenate, logits)
-    labels = np.concatenate([block.labels for block in blocks])
-    weights = [block.weights for block in blocks if block.weights is not None]
-    joined = np.concatenate(weights, dtype=np.float64) if weights else None
-    return Change(
-        len(labels),
-        auc(old, labels, joined),
-        auc(new, labels, joined),
-        float(np.abs(sigmoid(old) - sigmoid(new)).max()),
-        max(dropped, added) / max(selections, 1),
-    )
-
-
-logger = logging.getLogger(__name__)
+        for side, scores in zip(sides, pair, strict=True):
+            side.append(ScoredRows.of(block, scores.logits))
+    old, new = map(ScoredRows.join, sides)
+    moved = float(np.abs(sigmoid(old.logits) - sigmoid(new.logits)).max())
+    flipped = max(dropped, added) / max(selections, 1)
+    return Change(len(old.labels), old.quality().auc, new.quality().auc, moved, flipped)
 
 
 class StoredTable(Struct, frozen=True):
@@ -82,6 +76,8 @@ class Report(Struct):
     bytes: int = 0
     catalogue: CatalogueSize | None = None
     change: Change | None = None
+    warnings: list[str] = []
+    """The run's, which the bundle keeps."""
 
 
 def export(
@@ -101,6 +97,9 @@ def export(
     if options.catalogue:
         _data_of(model)  # Without it there is no catalogue: an error, and not the warning below.
     blocks = _labelled_sample(model, options.data)
+    check_not_input(out, options.data)
+    if options.catalogue or (blocks and not options.data):
+        check_not_input(out, *model.config.data.locations)
     try:
         with replacing(out) as folder:
             report = _write(model, folder, options)
@@ -141,7 +140,7 @@ def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
     folder.mkdir()
     catalogue = _write_catalogue(model, folder, options) if options.catalogue else None
     report = _write_model(model, folder, options.dtype)
-    report.catalogue = catalogue
+    report.catalogue, report.warnings = catalogue, model.folder.warnings()
     bundle.seal(folder)
     return report
 
@@ -157,8 +156,9 @@ def _data_of(model: SavedModel) -> Prepared:
 
 def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
     schema, method = model.schema, model.method.for_export()
-    model.encoder.save(folder)
-    description = bundle.Description(model.config.model, model.config.train.seed, model.layouts)
+    model.encoder.save(folder, hashed=True)
+    config, notes = model.config, (model.folder.identity().unknown, model.folder.warnings())
+    description = bundle.Description(config.model, config.train.seed, model.layouts, *notes)
     write_json(folder / bundle.DESCRIPTION, description)
     weights = {name: tensor.contiguous() for name, tensor in method.state_dict().items()}
     save_file(weights, folder / bundle.DENSE)

@@ -234,11 +234,13 @@ class Encoder:
         tokens, indices = lists.values.dictionary, lists.values.indices.to_numpy()
         return np.where(is_empty(tokens), 0, self.table(field).ids(tokens))[indices]
 
-    def save(self, folder: Path | str) -> None:
+    def save(self, folder: Path | str, hashed: bool = False) -> None:
+        """`hashed` stores the tokens' hashes in their place, which is all that scoring needs."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        tokens = [vocabulary.tokens for vocabulary in self.vocabularies.values()]
-        table = pa.table({"token": pa.chunked_array(tokens, pa.large_string())})
+        tokens = [one.keys[:-1] if hashed else one.tokens for one in self.vocabularies.values()]
+        type = pa.uint64() if hashed else pa.large_string()
+        table = pa.table({"token": pa.chunked_array(tokens, type)})
         pq.write_table(table, folder / "vocabularies.parquet", use_dictionary=False)
         sizes = {name: len(vocabulary.tokens) for name, vocabulary in self.vocabularies.items()}
         saved = _Saved(

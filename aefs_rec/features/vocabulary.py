@@ -84,10 +84,12 @@ class Vocabulary:
     """
 
     def __init__(self, tokens: pa.Array) -> None:
+        """A bundle's `tokens` are their own hashes, as uint64."""
         self.tokens = tokens
         self.rows = len(tokens) + 1
+        keys = tokens.to_numpy() if pa.types.is_uint64(tokens.type) else hash_tokens(tokens)
         # The largest key comes last, to end every search.
-        self.keys = np.append(hash_tokens(tokens), ~np.uint64(0))
+        self.keys = np.append(keys, ~np.uint64(0))
         bits = self.rows.bit_length()
         self._shift = 64 - bits
         sizes = np.bincount((self.keys >> self._shift).view(np.int64), minlength=2**bits)

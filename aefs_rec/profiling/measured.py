@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
+from aefs_rec.metrics import sample
 from aefs_rec.profiling.figures import (
     Activated,
     Concentration,
@@ -19,7 +20,7 @@ from aefs_rec.profiling.figures import (
 )
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.training.progress import Footprint
-from aefs_rec.training.saved_model import SavedModel, sample
+from aefs_rec.training.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
 CURVE_POINTS = 48

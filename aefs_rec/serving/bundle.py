@@ -15,9 +15,10 @@ from aefs_rec.config.commands import Dtype
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.layout import InitialRows, RowLayout
 from aefs_rec.errors import UserError
+from aefs_rec.metrics import UsualUnknown
 from aefs_rec.storage import sha256, write_json
 
-VERSION = 1
+VERSION = 2
 MANIFEST, DESCRIPTION, DENSE = "bundle.json", "model.json", "dense.safetensors"
 ENCODER = ("encoder.json", "vocabularies.parquet")
 CATALOGUE, CATALOGUE_IDS = "catalogue.safetensors", ("users.parquet", "items.parquet")
@@ -38,6 +39,8 @@ class Description(Struct, frozen=True, forbid_unknown_fields=True):
     model: ModelConfig
     seed: int
     tables: dict[str, TableLayout]
+    unknown: dict[str, UsualUnknown] = {}
+    warnings: list[str] = []
 
 
 class _Version(Struct):

@@ -1,5 +1,6 @@
 """Scoring raw rows: the Python face of a bundle, and scores as tables."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -37,6 +38,7 @@ from aefs_rec.serving.bundle import (
 from aefs_rec.serving.recommend import Catalogue, Recommender
 from aefs_rec.serving.scorer import RowSource, Scorer, Scores, graph_inputs
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -61,6 +63,9 @@ class Predictor:
         """
         self._bundle = files = Bundle(Path(bundle), verify)
         description = files.description()
+        self.warnings, self.unknown = description.warnings, description.unknown
+        for warning in self.warnings:
+            logger.warning("Warning: %s", warning)
         model = replace(description.model, aux_backbone=None)  # It only serves training.
         check_named(model.backbones, [backbone] if isinstance(backbone, str) else backbone, bundle)
         for name in ENCODER:

@@ -14,7 +14,7 @@ from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.metrics import Quality, Selection, measure_quality, measure_selection
+from aefs_rec.metrics import Quality, ScoredRows, Selection
 from aefs_rec.model import Model, Selected
 from aefs_rec.selection.base import Method
 
@@ -23,6 +23,12 @@ RowSource = Callable[[NDArray[np.int64]], Tensor]
 
 SCORING_ROWS = 8192
 """Rows that a process scores at once."""
+
+
+def in_slices(blocks: Iterable[Block], rows: int = SCORING_ROWS) -> Iterator[Block]:
+    for block in blocks:
+        for start in range(0, len(block), rows):
+            yield block if len(block) <= rows else block.slice(start, start + rows)
 
 
 @dataclass(frozen=True)
@@ -55,25 +61,16 @@ class Scorer:
 
     def score(self, blocks: Iterable[Block], explain: bool = False) -> Iterator[Scores]:
         """All rows in order, at most `SCORING_ROWS` at a time."""
-        for block in blocks:
-            for start in range(0, len(block), SCORING_ROWS):
-                few = len(block) <= SCORING_ROWS
-                selected = self.select(block if few else block.slice(start, start + SCORING_ROWS))
-                yield self.finish(selected, self.tables["main"](selected.ids), explain)
+        for selected in map(self.select, in_slices(blocks)):
+            yield self.finish(selected, self.tables["main"](selected.ids), explain)
 
     def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
-        logits, targets, counts = [], [], torch.zeros(len(self.schema), dtype=torch.int64)
-        for block in blocks:
-            targets.append((block.labels, block.weights, block.users))
-            for scores in self.score([block]):
-                logits.append(scores.logits)
-                counts += len(scores.logits) if scores.mask is None else scores.mask.sum(0)
-        columns = [
-            None if parts[0] is None else np.concatenate(parts)
-            for parts in zip(*targets, strict=True)
-        ]
-        quality = measure_quality(np.concatenate(logits), *columns)  # type: ignore[arg-type]
-        return quality, measure_selection(self.schema.names, counts.tolist(), quality.rows)
+        rows = ScoredRows.join(
+            ScoredRows.of(part, scores.logits, scores.mask)
+            for part in in_slices(blocks)
+            for scores in self.score([part])
+        )
+        return rows.quality(), rows.selection(self.schema.names)
 
 
 def graph_inputs(schema: Schema, block: Block) -> dict[str, NDArray]:

@@ -1,61 +1,105 @@
 """Scoring rows on all ranks: with a model in training, or with a run's best."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
-import torch
 
+from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World, join_world
-from aefs_rec.features.block import Block
+from aefs_rec.features.block import Block, concatenate
+from aefs_rec.features.cells import USER_NAMES, fold
 from aefs_rec.metrics import (
     Quality,
+    ScoredRows,
     Selection,
+    Shift,
+    Unknown,
+    UnknownCounter,
+    UsualUnknown,
     calibrating_shift,
-    measure_quality,
-    measure_selection,
+    sample,
+    user_imbalance,
 )
-from aefs_rec.serving.scorer import SCORING_ROWS, Scores
+from aefs_rec.serving.scorer import SCORING_ROWS, Scores, in_slices
 from aefs_rec.training.checkpoint import best_model
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
 
-def evaluate(
-    pipeline: Pipeline,
-    blocks: Iterator[Block],
-    calibrate: bool = False,
-    after_block: Callable[[], None] = lambda: None,
-) -> tuple[Quality, Selection]:
-    """`blocks` are this rank's rows; the result covers all ranks' rows.
 
-    With `calibrate`, the model's shift is first fitted to these rows.
-    """
-    world, names = pipeline.world, pipeline.schema.names
-    selected = torch.zeros(len(names), dtype=torch.int64, device=world.device)
+def score_rows(
+    pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
+) -> ScoredRows | None:
+    """`blocks` are this rank's rows. Rank 0 gets those of all ranks, and the others None."""
     parts = []
     for scored in pipeline.score(blocks):
-        block, mask = scored.block, scored.choice.mask
-        columns = (scored.logits.cpu().numpy(), block.labels, block.weights, block.users)
-        # Copies, since a view would keep the whole of what the reader read.
-        parts.append([None if column is None else column.copy() for column in columns])
-        selected += len(block) if mask is None else mask.sum(0)
+        mask = None if scored.choice.mask is None else scored.choice.mask.cpu()
+        parts.append(ScoredRows.of(scored.block, scored.logits.cpu().numpy(), mask))
         after_block()
-    gathered = world.gather_on_first((parts, selected.tolist()))
+    gathered = pipeline.world.gather_on_first(parts)
+    return ScoredRows.join(chain.from_iterable(gathered)) if gathered else None
 
-    def measure() -> tuple[Quality, Selection, float]:
-        by_column = zip(*(part for parts, _ in gathered for part in parts), strict=True)
-        joined: list[Any] = [None if one[0] is None else np.concatenate(one) for one in by_column]
-        logits, labels, weights, users = joined
-        shift = calibrating_shift(logits, labels, weights) if calibrate else 0.0
-        quality = measure_quality(logits + shift, labels, weights, users)
-        counts = np.sum([counts for _, counts in gathered], axis=0).tolist()
-        return quality, measure_selection(names, counts, quality.rows), shift
 
-    quality, selection, shift = world.on_first(measure)
-    pipeline.method.shift += shift
-    return quality, selection
+def evaluate(
+    pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
+) -> tuple[Quality, Selection]:
+    """As `score_rows`, but every rank gets the figures."""
+    rows: Any = score_rows(pipeline, blocks, after_block)
+    return pipeline.world.on_first(lambda: (rows.quality(), rows.selection(pipeline.schema.names)))
+
+
+def validate(
+    pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None], imbalance: float
+) -> tuple[Quality, Shift | None]:
+    """Fits the model's shift to the rows, if it is to be calibrated, and then measures it."""
+    if not pipeline.config.train.calibrate:
+        return evaluate(pipeline, blocks, after_block)[0], None
+    rows: Any = score_rows(pipeline, blocks, after_block)
+
+    def measure() -> tuple[Quality, Shift]:
+        logits = rows.logits - pipeline.method.shift.item()
+        shift = calibrating_shift(logits, rows.labels, rows.weights, imbalance)
+        return replace(rows, logits=logits + shift.applied).quality(), shift
+
+    quality, shift = pipeline.world.on_first(measure)
+    pipeline.method.shift.fill_(shift.applied)
+    return quality, shift
+
+
+def _sample_of(data: Prepared, split: str) -> Block:
+    return concatenate(sample(data.batches(split, SCORING_ROWS, shuffle_seed=0)))
+
+
+def held_out_unknown(
+    data: Prepared, usual: dict[str, UsualUnknown]
+) -> dict[str, dict[str, Unknown]]:
+    """By split, and then by field."""
+    return {
+        split: UnknownCounter(data.encoder, [_sample_of(data, split)]).against(usual)
+        for split in ("valid", "test")
+    }
+
+
+def validation_imbalance(data: Prepared) -> float:
+    """`user_imbalance` of `data.user`, or else of a field that is named like a user's id."""
+    valid, train = (_sample_of(data, split) for split in ("valid", "train"))
+    if valid.users is not None and train.users is not None:
+        return user_imbalance(valid.users, train.users)
+    sparse = data.schema.names[: data.schema.count("sparse")]
+    if (at := next((at for at, one in enumerate(sparse) if fold(one) in USER_NAMES), None)) is None:
+        return 0.0
+    ours, theirs = valid.ids[:, at], train.ids[:, at]
+    if np.mean(ours == 0) - np.mean(theirs == 0) > 0.5:
+        return 1.0  # Mostly new users, whom their ids cannot tell apart: they may be very few.
+    # Rare users are many, though they share the unknown row.
+    apart = (np.where(ids, ids, -np.arange(len(ids))) for ids in (ours, theirs))
+    return user_imbalance(*apart)
 
 
 class TrainedRun:
@@ -66,9 +110,14 @@ class TrainedRun:
         scoring = {"table_optimizer": "sgd", "precision": "float32", "wire_precision": "float32"}
         config = folder.config().updated({"train": scoring})
         models, step = best_model(folder, world)
-        self.encoder = folder.encoder()
+        self.encoder, self.unknown = folder.encoder(), folder.identity().unknown
         self.pipeline = Pipeline(self.encoder.schema, config, world)
         models.load(step, self.pipeline.model_state())
+
+    @property
+    def scorer(self) -> Self:
+        """It scores for itself, where a `Predictor` has a `Scorer`."""
+        return self
 
     def close(self) -> None:
         self.pipeline.close()
@@ -85,13 +134,13 @@ class TrainedRun:
 
     def _shares(self, blocks: Iterable[Block]) -> Iterator[Block]:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size
-        for block in blocks:
-            for start in range(0, len(block), SCORING_ROWS * size):
-                rows = min(SCORING_ROWS * size, len(block) - start)
-                yield block.slice(start + rows * rank // size, start + rows * (rank + 1) // size)
+        for block in in_slices(blocks, SCORING_ROWS * size):
+            yield block.slice(len(block) * rank // size, len(block) * (rank + 1) // size)
 
 
 @contextmanager
 def open_run(folder: RunFolder) -> Iterator[TrainedRun]:
     with join_world() as world, closing(TrainedRun(folder, world)) as run:
+        for warning in folder.warnings():
+            logger.warning("Warning: %s", warning)
         yield run

@@ -19,7 +19,7 @@ from torch.profiler import profile
 from tqdm import tqdm
 
 from aefs_rec.distributed.world import World
-from aefs_rec.metrics import Quality
+from aefs_rec.metrics import Quality, Shift
 from aefs_rec.storage import writing
 from aefs_rec.training.checkpoint import flatten, local_rows
 from aefs_rec.training.pipeline import Pipeline, Step
@@ -31,10 +31,11 @@ class Validation(Struct, frozen=True):
     train_logloss: float
     """Mean over the steps since the validation before."""
     valid: Quality
+    shift: Shift | None = None
 
 
 class Progress(Struct):
-    """The reader's position follows from `step`, which counts updates, not batches read ahead."""
+    """A run's counters, which each checkpoint stores. `step` also gives the reader's position."""
 
     planned_steps: int
     """As first planned. Schedules keep to it when a run is resumed with more epochs."""
@@ -61,14 +62,14 @@ class Progress(Struct):
         self.recent_loss += step.loss
         self.recent_samples += round(step.samples)
 
-    def add_validation(self, quality: Quality) -> None:
+    def add_validation(self, quality: Quality, shift: Shift | None) -> None:
         train_logloss = self.recent_loss / self.recent_samples
-        self.validations.append(Validation(self.step, train_logloss, quality))
+        self.validations.append(Validation(self.step, train_logloss, quality, shift))
         self.recent_loss, self.recent_samples = 0.0, 0
 
     @property
     def validated(self) -> bool:
-        """Whether the model of this step has been."""
+        """Whether the current step has had its validation."""
         return bool(self.validations) and self.validations[-1].step == self.step
 
     @property
@@ -144,7 +145,7 @@ class Monitor:
             return
         progress, last = self._progress, self._progress.validations[-1]
         for name, value in msgspec.structs.asdict(last.valid).items():
-            if value is not None and name != "rows":
+            if value is not None and name not in ("rows", "positives"):
                 self._curves.add(f"valid/{name}", value, last.step)
         self._bar.clear()
         logger.info(

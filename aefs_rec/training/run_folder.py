@@ -11,12 +11,16 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
+from aefs_rec.config.data import DataConfig
 from aefs_rec.config.model import check_named
 from aefs_rec.config.run import Config, Settings, load_config, read_settings
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.data.readers import check_not_input
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
+from aefs_rec.metrics import UnknownCounter, UsualUnknown, sample
+from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
 
 FORMAT_VERSION = 2
@@ -46,6 +50,8 @@ class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
     """The SHA-256 of each file in `encoder/`."""
     settings: Settings = {}
     """Those that may not change, as `config.toml` lists them: later defaults play no part."""
+    unknown: dict[str, UsualUnknown] = {}
+    """By field."""
 
 
 class RunFolder:
@@ -157,6 +163,11 @@ class RunFolder:
         write_json(self._last_metrics, metrics)
         write_json(self._metrics, metrics)
 
+    def check_apart_from(self, data: DataConfig) -> None:
+        """Refuse a place that holds the input, or whose files would be read as input."""
+        for path in (self.path, self._encoder / "vocabularies.parquet"):
+            check_not_input(path, *data.locations)
+
     def check_vacant(self) -> None:
         """Refuse a folder with files that are not a run's."""
         names = {path.name for path in self.path.glob("*") if not path.name.startswith(SCRATCH)}
@@ -186,11 +197,13 @@ class RunFolder:
 
     def _create(self, config: Config, data: Prepared) -> None:
         """`config.toml` comes last, so that a job killed within this is simply started again."""
+        rows = sample(data.batches("train", SCORING_ROWS))
+        unknown = UnknownCounter(data.encoder, rows).as_training(data.rows["train"])
         with writing(self._encoder), replacing(self._encoder) as new:
             data.encoder.save(new)
             checksums = {path.name: sha256(path) for path in sorted(new.iterdir())}
             settings = _fixed(config.settings())
-            identity = Identity(FORMAT_VERSION, data.fingerprint, checksums, settings)
+            identity = Identity(FORMAT_VERSION, data.fingerprint, checksums, settings, unknown)
             write_json(self._identity, identity)
         write_whole(self._config, config.to_toml().encode())
 

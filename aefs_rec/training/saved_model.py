@@ -1,6 +1,6 @@
 """A run's best model, read from its files by one process that never holds a whole table."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -24,8 +24,6 @@ from aefs_rec.training.job import earlier_encoder, load_data
 from aefs_rec.training.run_folder import RunFolder
 
 Ids = NDArray[np.int64]
-SAMPLE_IDS = 2_000_000
-"""A sample of rows ends when it holds this many ids, which bounds the memory that it takes."""
 
 
 class SavedModel:
@@ -91,14 +89,3 @@ class SavedModel:
                 rows = checkpoint.read_piece(self._path, key, piece).numpy()
             for start in range(0, len(rows), BLOCK_ROWS):
                 yield piece.offsets[0] + start, rows[start : start + BLOCK_ROWS, :width]
-
-
-def sample(blocks: Iterable[Block]) -> list[Block]:
-    """The first blocks, up to `SAMPLE_IDS`."""
-    taken, ids = [], 0
-    for block in blocks:
-        ends = np.arange(len(block) + 1) * block.ids.shape[1] + block.list_offsets
-        taken.append(block.slice(0, int(ends.searchsorted(SAMPLE_IDS - ids))))
-        if (ids := ids + int(ends[-1])) >= SAMPLE_IDS:
-            break
-    return taken

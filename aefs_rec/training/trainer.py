@@ -18,11 +18,17 @@ from aefs_rec.distributed.process import TERMINATED, on_sigterm
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.features.block import Block
-from aefs_rec.metrics import Quality, Selection, paper_savings
+from aefs_rec.metrics import (
+    Quality,
+    Selection,
+    divergence_warnings,
+    paper_savings,
+    quality_warnings,
+)
 from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.training.checkpoint import Checkpoints
-from aefs_rec.training.evaluate import evaluate
+from aefs_rec.training.evaluate import evaluate, held_out_unknown, validate, validation_imbalance
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import Monitor, Progress, measure_footprints, traced
 from aefs_rec.training.run_folder import RunFolder
@@ -70,6 +76,8 @@ class Trainer:
         identity = pipeline.world.on_first(folder.identity)
         self.checkpoints = Checkpoints(folder.checkpoints, pipeline.world, identity)
         self.models = Checkpoints(folder.models, pipeline.world, identity)
+        self._imbalance = pipeline.world.on_first(lambda: validation_imbalance(data))
+        self._unknown = pipeline.world.on_first(lambda: held_out_unknown(data, identity.unknown))
         self.progress = Progress(planned_steps=self.last_step)
         self._saved_step: int | None = None
         self._saved_best: int | None = None
@@ -91,7 +99,9 @@ class Trainer:
                 self._checkpoint()
                 assert progress.best is not None
                 self.models.load(progress.best.step, self.pipeline.model_state())
-                return self._metrics(*self._evaluate("test"))
+                return self._metrics(
+                    *evaluate(self.pipeline, self._blocks("test"), self._stop_if_asked)
+                )
             except _Stop:
                 self._checkpoint()
                 logger.warning("Stopped and saved at step %d. Run again to resume.", progress.step)
@@ -135,26 +145,25 @@ class Trainer:
         if progress.validated or not self._validation_due():
             return
         with self.pipeline.optimizer.averaged():
-            progress.add_validation(self._evaluate("valid")[0])
+            blocks = (
+                self._alternation.unseen_blocks() if self._alternation else self._blocks("valid")
+            )
+            progress.add_validation(
+                *validate(self.pipeline, blocks, self._stop_if_asked, self._imbalance)
+            )
             if progress.best is progress.validations[-1]:
                 self.models.save(progress.step, self.pipeline.model_state())
                 # The last checkpoint's best model stays until a later checkpoint replaces it.
                 self.models.keep_only([progress.step, self._saved_best])
         monitor.validated()
 
-    def _evaluate(self, split: str) -> tuple[Quality, Selection]:
-        world = self.pipeline.world
-        rows = SCORING_ROWS * world.size
-        blocks = self.data.batches(split, rows, rank=world.rank, world_size=world.size)
-        if self._alternation and split == "valid":
-            blocks = self._alternation.unseen_blocks()
+    def _blocks(self, split: str) -> Iterator[Block]:
+        rank, size = self.pipeline.world.rank, self.pipeline.world.size
+        return self.data.batches(split, SCORING_ROWS * size, rank=rank, world_size=size)
 
-        def stop_if_asked() -> None:
-            if world.anywhere(self.pipeline.stop_requested):
-                raise _Stop
-
-        calibrate = split == "valid" and self.settings.calibrate
-        return evaluate(self.pipeline, blocks, calibrate, stop_if_asked)
+    def _stop_if_asked(self) -> None:
+        if self.pipeline.world.anywhere(self.pipeline.stop_requested):
+            raise _Stop
 
     def _training_state(self) -> dict[str, Any]:
         return self.pipeline.model_state() | {
@@ -192,8 +201,11 @@ class Trainer:
 
     def _metrics(self, test: Quality, selection: Selection) -> dict[str, Any]:
         progress, pipeline = self.progress, self.pipeline
-        assert progress.best is not None
+        assert progress.best is not None and self.settings.batch_size is not None
+        losses = [(one.step, one.train_logloss) for one in progress.validations]
+        diverged = divergence_warnings(losses, self.settings.batch_size, self.data.positive_rate)
         return {
+            "warnings": diverged + quality_warnings(test),
             "world_size": pipeline.world.size,
             "device": pipeline.world.device.type,
             "steps": progress.step,
@@ -203,6 +215,8 @@ class Trainer:
             "data": {"rows": self.data.rows, "table_rows": self.data.schema.total_rows},
             "valid": progress.best.valid,
             "test": test,
+            "shift": progress.best.shift,
+            "unknown": self._unknown,
             "cost": paper_savings(selection, pipeline.tables.widths)
             | {
                 "main_ids_per_step": progress.main_ids / progress.step,

@@ -54,7 +54,7 @@ def test_an_input_is_never_the_output_however_either_is_spelt(write, tmp_path, m
 
 
 def test_what_a_killed_writer_left_is_cleared_and_a_running_writers_file_is_not(write, tmp_path):
-    killed, foreign = write(".old.csv.123.partial", ""), write(".notes.partial", "")
+    killed, foreign = write(".aefs-scratch-123/lock", "old.csv"), write(".notes.partial", "")
     table = pa.table({"score": [0.5]})
 
     def while_another_writes():
