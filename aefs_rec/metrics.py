@@ -234,7 +234,7 @@ def user_imbalance(held_out: NDArray[np.integer], training: NDArray[np.integer])
 
 
 JUMP = 0.2
-"""A field's unknown rate has jumped if it lost this share of the known values to be expected."""
+"""A jump loses this share of the known values to be expected, and half this share of all rows."""
 
 
 class UsualUnknown(Struct, frozen=True):
@@ -292,7 +292,7 @@ class UnknownCounter:
                 return Unknown(rate, None, False)
             noise = 2 / max(self._rows, 1) ** 0.5
             limit = before.held_out + (1 - before.held_out) * (JUMP + noise)
-            return Unknown(rate, before.training, rate > limit)
+            return Unknown(rate, before.training, rate > max(limit, before.training + JUMP / 2))
 
         return {name: compared(rate, usual.get(name)) for name, rate in self.rates().items()}
 

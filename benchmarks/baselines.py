@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import tyro
 
 from aefs_rec.compare.comparison import compare
-from aefs_rec.compare.tables import render_text
+from aefs_rec.compare.report import render_text
 from aefs_rec.config.commands import CompareConfig, ComparedMethod, Variant
 from aefs_rec.config.run import Config
 from benchmarks.datasets import NAMES, data_config

@@ -96,7 +96,7 @@ def compare_command(arguments: list[str]) -> None:
         raise UserError("Name the comparison's folder with --out.")
     check_installation()
     from aefs_rec.compare.comparison import compare
-    from aefs_rec.compare.tables import render_text
+    from aefs_rec.compare.report import render_text
 
     gc.freeze()  # Each run collects garbage, which need not walk the libraries' objects again.
     results = compare(flags.settings, plan, flags.out)

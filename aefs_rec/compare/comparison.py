@@ -12,9 +12,8 @@ from typing import Any
 import msgspec
 
 from aefs_rec.compare.contenders import Contender, list_contenders
-from aefs_rec.compare.page import render_page
-from aefs_rec.compare.results import Difference, Model, Results, Trial, difference, estimate
-from aefs_rec.compare.verdict import decide
+from aefs_rec.compare.report import render_page
+from aefs_rec.compare.verdict import Difference, Model, Results, Trial, decide, difference, estimate
 from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import FieldSubset, Prepared
@@ -90,6 +89,7 @@ def _figures(run: TrainedRun, config: Config, data: Prepared, metrics: dict[str,
             "training_seconds": metrics["samples"] / metrics["samples_per_second"]
             + search.get("seconds", 0),
         },
+        warnings=metrics["warnings"],
     )
 
 

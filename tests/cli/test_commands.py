@@ -60,7 +60,8 @@ def test_a_run_reports_quality_cost_and_speed(run):
     assert (cost["main_lookups_per_sample"], cost["aux_lookups_per_sample"]) == (3, 6)
     assert (cost["delta_el"], cost["delta_pae"]) == (0.5, 0.375)
     assert figures["valid"]["logloss"] == min(v["valid"]["logloss"] for v in figures["validations"])
-    assert figures["valid"]["calibration"] == pytest.approx(1, abs=1e-4)
+    assert 0 < figures["shift"]["applied"] / figures["shift"]["fitted"] <= 1
+    assert figures["warnings"] == []
     curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("valid/auc")
     expected = [validation["valid"]["auc"] for validation in figures["validations"]]
     assert [point.value for point in curve] == pytest.approx(expected)

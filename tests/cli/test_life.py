@@ -50,7 +50,8 @@ def test_init_train_evaluate_profile_export_predict_recommend(tmp_path):
 
     assert "0.000% of the selections flip" in succeed("export", run, "--out", bundle, "--catalogue")
     served = json.loads(succeed("evaluate", bundle, new, "--json"))
-    assert served.pop("selection") == trained.pop("selection")
+    for key in ("selection", "unknown"):
+        assert served.pop(key) == trained.pop(key)
     assert served == pytest.approx(trained, abs=1e-5)
 
     succeed("predict", run, new, "--out", tmp_path / "run.parquet", "--keep", "row")

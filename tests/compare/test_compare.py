@@ -11,10 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from aefs_rec.compare.contenders import list_contenders
-from aefs_rec.compare.page import render_page
-from aefs_rec.compare.results import Results
-from aefs_rec.compare.tables import render_text
-from aefs_rec.compare.verdict import decide
+from aefs_rec.compare.report import render_text
+from aefs_rec.compare.verdict import Results
 from aefs_rec.config.commands import CompareConfig, load_comparison
 from aefs_rec.config.run import Config, load_config
 from tests.harness import ROOT, aefs, launch
@@ -134,29 +132,14 @@ def test_users_text_stays_text(out):
     assert r"$x$ \x1b[2J 50%" in render_text(results)
 
 
-def test_the_verdict_reads_validation_rows_and_the_chosen_cost(out):
-    results = results_in(out)
-    every, adaptive, _, dropped = results.models
-
-    def with_aucs(model, valid, test):
-        trials = [
-            msgspec.structs.replace(trial, valid_auc=valid + seed * 1e-5, auc=test)
-            for seed, trial in enumerate(model.trials)
-        ]
-        return msgspec.structs.replace(model, trials=trials)
-
-    models = [
-        with_aucs(every, 0.8, 0.8),
-        with_aucs(adaptive, 0.8, 0.6),
-        with_aucs(dropped, 0.7, 0.9),
-    ]
-    models[1].cost["bytes_read_per_step"] = every.cost["bytes_read_per_step"] / 2
-    assert decide(models, 0.002, "bytes").answer == "aefs"
-    assert decide(models, 0.2, "bytes").answer == "fixed fields"
-    assert decide(models, 0.002, "memory").answer == "keep everything"
-    without = decide(models[1:], 0.002, "bytes")
-    assert without.answer is None
-    assert "No verdict" in render_page(msgspec.structs.replace(results, verdict=without))
+def test_runs_that_learn_nothing_get_no_verdict(flags, tmp_path):
+    table = pq.read_table(flags[flags.index("--data.path") + 1])
+    noise = table.set_column(4, "click", [np.random.default_rng(1).random(3000) < 0.5])
+    pq.write_table(noise, tmp_path / "noise.parquet")
+    more = ["--data.path", tmp_path / "noise.parquet", "--out", tmp_path / "out", "--seeds", 0]
+    done = aefs(*flags, *more, "--methods", "none", "narrow")
+    assert "Verdict: No verdict" in done.stdout
+    assert "no better than a constant" in (tmp_path / "out/report.html").read_text()
 
 
 def test_mistakes_exit_2_before_anything_trains(out, flags):

@@ -1,82 +1,85 @@
-"""The verdict, on logs that are built to have each of its answers; and its statistics."""
-
-from dataclasses import replace
+"""The verdict, on figures that are made up to have each of its answers; and its statistics."""
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from scipy import stats
 
-from aefs_rec.compare.comparison import compare_on
-from aefs_rec.compare.results import difference, estimate
-from aefs_rec.config.commands import CompareConfig
-from aefs_rec.config.data import DataConfig
-from aefs_rec.config.run import Config
-from aefs_rec.data.prepare import prepare
-from aefs_rec.data.synthetic import SyntheticLog
-from tests.harness import on_ranks
+from aefs_rec.compare.verdict import Model, Trial, decide, difference, estimate
+from aefs_rec.config.model import ModelConfig
 
-# An id has one effect, which fits into a row of any width.
-ADDITIVE = SyntheticLog((30,) * 4, contexts=1, planted=4, skew=0, rows=4000)
+RATES = {"user": 1.0, "item": 1.0, "colour": 0.0}
 
 
-def judge(world, config, plan, out):
-    return compare_on(world, config, plan, prepare(config.data), out)
-
-
-def verdict_on(data, out, tolerance, model=None, train=None, methods=("aefs", "static", "narrow")):
-    small = {"backbone": "fm", "dim": 16, "aux_dim": 2} | (model or {})
-    fast = {"batch_size": 160, "epochs": 1, "validations_per_epoch": 1}
-    fast |= {"learning_rate": 0.01, "table_learning_rate": 0.3} | (train or {})
-    config = Config(data).updated({"model": small, "train": fast})
-    plan = CompareConfig(methods=("none", *methods), tolerance=tolerance)
-    (results,) = on_ranks(1, judge, config, plan, out / "comparison")
-    print([(model.label, model.valid_auc) for model in results.models])
-    return results.verdict
-
-
-def test_use_aefs_where_each_row_needs_the_wide_row_of_another_field(tmp_path):
-    """A row shows a film or a song, which has another effect in each of 16 slots."""
-    random, rows = np.random.default_rng(0), 16_000
-    is_song, slot, item = random.integers([2, 16, 24], size=(rows, 3)).T
-    logits = 3 * random.normal(size=(2, 16, 24))[is_song, slot, item]
-    columns = {"film": np.where(is_song, -1, item), "song": np.where(is_song, item, -1)}
-    columns |= {f"noise_{number}": random.integers(16, size=rows) for number in range(3)}
-    columns |= {"is_song": is_song, "slot": slot, "click": random.logistic(size=rows) < logits}
-    pq.write_table(pa.table(columns), tmp_path / "log.parquet")
-    data = DataConfig(str(tmp_path / "log.parquet"), label="click")
-    model = {"aux_dim": 4, "keep": 0.3, "pinned": ["slot"], "warmup_steps": 160}
-    train = {"epochs": 4, "learning_rate": 0.003}
-    assert verdict_on(data, tmp_path, 0.01, model, train).answer == "aefs"
-
-
-def test_keep_everything_where_every_row_needs_every_wide_row(tmp_path):
-    log = SyntheticLog((12,) * 4, contexts=16, planted=4, skew=0, strength=5, rows=12_000)
-    data, model = log.write(tmp_path, DataConfig()), {"keep": 0.2, "aux_dim": 1}
-    assert verdict_on(data, tmp_path, 0.01, model, {"epochs": 2}).answer == "keep everything"
-
-
-def test_use_narrower_tables_where_every_field_matters_but_needs_no_width(tmp_path):
-    data = replace(ADDITIVE, rows=8000).write(tmp_path, DataConfig())
-    verdict = verdict_on(
-        data, tmp_path, 0.02, train={"batch_size": 200, "table_learning_rate": 0.1}
+def model(name, auc, read, memory=1.0, spread=1e-4, seeds=3, warnings=(), **settings):
+    """`auc` is on the validation rows. The test rows rank the models the other way round."""
+    settings |= {"method": "none", "dim": 20} if name == "narrow" else {"method": name}
+    cost = {"bytes_read_per_step": read, "training_seconds_per_sample": 1, "table_bytes": memory}
+    aucs = [auc + spread * (seed - 1) for seed in range(seeds)]
+    trials = [
+        Trial(seed, f"{name}/{seed}", 1, "cpu", one, 1 - one, 0.5, RATES, cost, [*warnings])
+        for seed, one in enumerate(aucs)
+    ]
+    return Model(
+        name=name,
+        label=name,
+        settings=ModelConfig(**settings),
+        auc=estimate([1 - one for one in aucs]),
+        logloss=estimate([0.5]),
+        valid_auc=estimate(aucs),
+        reference="none",
+        auc_difference=None,
+        logloss_difference=None,
+        cost=cost,
+        selection=RATES,
+        published=None,
+        trials=trials,
     )
-    assert (verdict.answer, verdict.model) == ("narrower tables", "narrow, width 10")
 
 
-def test_use_fixed_fields_where_the_large_tables_are_of_no_use(tmp_path):
-    log = replace(ADDITIVE, planted=2, strength=3)
-    planted = log.planted_fields[0]
-    log = replace(log, sizes=tuple(np.where(planted, 10, 100).tolist()))
-    verdict = verdict_on(log.write(tmp_path, DataConfig()), tmp_path, 0.03)
-    assert verdict.answer == "fixed fields"
-    assert verdict.fields == np.compress(planted, log.names).tolist()
+EVERY = model("none", 0.8, 1)
 
 
-def test_too_noisy_where_the_rows_are_few(tmp_path):
-    data = replace(ADDITIVE, rows=300).write(tmp_path, DataConfig())
-    assert verdict_on(data, tmp_path, 0.002, methods=["narrow"]).answer == "too noisy"
+@pytest.mark.parametrize(
+    ("others", "answer"),
+    [
+        ([model("aefs", 0.7995, 0.5), model("static", 0.79, 0.4)], "aefs"),
+        ([model("aefs", 0.7995, 0.5), model("narrow", 0.8, 0.6)], "aefs"),
+        ([model("aefs", 0.8, 0.5), model("static", 0.799, 0.54)], "fixed fields"),
+        ([model("aefs", 0.79, 0.5), model("shark", 0.799, 0.9)], "fixed fields"),
+        ([model("static", 0.8, 0.5), model("narrow", 0.799, 0.54)], "narrower tables"),
+        ([model("aefs", 0.797, 0.5), model("narrow", 0.79, 0.6)], "keep everything"),
+        ([model("aefs", 0.81, 0.96)], "keep everything"),
+        ([model("random", 0.8, 0.5), model("optfs", 0.8, 0.5)], "keep everything"),
+        ([model("aefs", 0.8, 0.5, backbone="fm")], "keep everything"),
+        ([model("aefs", 0.8, 0.5, spread=0.002), model("narrow", 0.7, 0.6)], "too noisy"),
+        ([model("aefs", 0.81, 0.5, seeds=1)], "too noisy"),
+    ],
+)
+def test_the_cheapest_safe_model_wins_and_of_two_as_cheap_the_simpler(others, answer):
+    assert decide([EVERY, *others], 0.002, "bytes").answer == answer
+
+
+def test_the_tolerance_and_the_cost_decide():
+    models = [EVERY, model("aefs", 0.8, 0.5, memory=1.15), model("static", 0.7, 0.2, memory=1.15)]
+    assert decide(models, 0.002, "bytes").answer == "aefs"
+    assert decide(models, 0.002, "memory").answer == "keep everything"
+    loose = decide(models, 0.2, "bytes")
+    assert (loose.answer, loose.fields, loose.run) == ("fixed fields", ["user", "item"], "static/2")
+    assert "For accuracy over cost, take aefs" in loose.reasons[-1]
+
+
+def test_of_several_backbones_the_best_with_all_fields_is_judged():
+    better = [model("none", 0.81, 1, backbone="fm"), model("aefs", 0.8, 0.5, backbone="fm")]
+    verdict = decide([EVERY, model("aefs", 0.8, 0.5), *better], 0.002, "bytes")
+    assert verdict.answer == "keep everything"
+
+
+def test_there_is_no_verdict_without_all_fields_or_on_runs_with_warnings():
+    sound, faulty = model("aefs", 0.8, 0.5), model("static", 0.8, 0.5, warnings=["It diverged."])
+    assert decide([sound], 0.002, "bytes").answer is None
+    verdict = decide([EVERY, sound, faulty], 0.002, "bytes")
+    assert (verdict.answer, verdict.model) == (None, None)
+    assert "static, seed 0: It diverged." in verdict.reasons
 
 
 @pytest.mark.parametrize(("seeds", "other_seeds"), [(2, 2), (3, 3), (8, 4)])
