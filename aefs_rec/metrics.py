@@ -16,7 +16,7 @@ from aefs_rec.features.encoder import Encoder
 Floats = NDArray[np.floating]
 
 
-class Quality(Struct, frozen=True):
+class Quality(Struct, frozen=True, omit_defaults=True):
     """A figure is None where the rows do not define it, such as AUC on one class."""
 
     rows: int
@@ -230,7 +230,8 @@ def user_imbalance(held_out: NDArray[np.integer], training: NDArray[np.integer])
     users, index = np.unique(np.concatenate([held_out, training]), return_inverse=True)
     parts = np.split(index, [len(held_out)])
     ours, theirs = (np.bincount(part, minlength=len(users)) / len(part) for part in parts)
-    return float(np.square(ours - theirs).sum())
+    by_chance = 1 / len(held_out) + 1 / len(training)
+    return max(float(np.square(ours - theirs).sum()) - by_chance, 0.0)
 
 
 JUMP = 0.2

@@ -81,6 +81,11 @@ def metrics(run):
     return json.loads((run / "metrics.json").read_text())
 
 
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
 def saved_steps(run, kind="checkpoints"):
     return sorted(int(path.name.removeprefix("step-")) for path in (run / kind).glob("step-*"))
 

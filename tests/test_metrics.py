@@ -3,7 +3,15 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
 
-from aefs_rec.metrics import measure_quality, measure_selection, paper_savings
+from aefs_rec.metrics import (
+    calibrating_shift,
+    divergence_warnings,
+    measure_quality,
+    measure_selection,
+    paper_savings,
+    quality_warnings,
+    user_imbalance,
+)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -53,3 +61,53 @@ def test_selection_by_hand(counts, variation, unused):
         "delta_el": 0.5,
         "delta_pae": 0.375,
     }
+
+
+def shifts(rows, users, true_shift, base=-1.0, draws=100):
+    """For validation rows of `users` among 1,000, whose own tastes the model does not know."""
+    found = []
+    for generator in map(np.random.default_rng, range(draws)):
+        logits, who = generator.normal(base, 1, rows), generator.integers(users, size=rows)
+        taste = generator.normal(0, 0.8 * (users < 1000), users)[who]
+        labels = (generator.random(rows) < expit(logits + taste + true_shift)).astype(float)
+        imbalance = user_imbalance(who, generator.integers(1000, size=20_000))
+        shift = calibrating_shift(logits, labels, None, imbalance)
+        assert expit(logits + shift.fitted).mean() == pytest.approx(labels.mean(), abs=1e-6)
+        found.append((shift.fitted, shift.error, shift.applied))
+    return np.transpose(found)
+
+
+@pytest.mark.parametrize(
+    ("rows", "users", "base"), [(1000, 1, -1), (1000, 3, -1), (5000, 10, -1), (2000, 1000, -6)]
+)
+def test_a_shift_from_few_users_or_few_positives_is_hardly_applied(rows, users, base):
+    fitted, _, applied = shifts(rows, users, 0, base)
+    assert np.abs(fitted).max() > 0.4
+    assert np.abs(applied).max() < 0.06
+
+
+@pytest.mark.parametrize(("rows", "true_shift"), [(30_000, 0.1), (30_000, -0.5), (3000, -2.5)])
+def test_a_shift_that_the_rows_can_show_is_applied(rows, true_shift):
+    fitted, errors, applied = shifts(rows, 1000, true_shift, draws=40)
+    assert errors.mean() == pytest.approx(fitted.std(), rel=0.3)
+    assert applied.mean() == pytest.approx(true_shift, rel=0.08)
+
+
+@pytest.mark.parametrize(
+    ("signal", "offset", "cause"),
+    [(0, 0, "constant"), (1, 3, "constant"), (30, 0, "too good"), (0.5, 0, ""), (6, 0, "")],
+)
+def test_a_model_that_is_no_use_or_too_good_is_named(signal, offset, cause):
+    for generator in map(np.random.default_rng, range(20)):
+        truth = signal * generator.standard_normal(2000)
+        labels = (generator.random(2000) < expit(truth)).astype(float)
+        logits = truth + offset + 0.01 * generator.standard_normal(2000)
+        found = quality_warnings(measure_quality(logits, labels))
+        assert [cause in one for one in found] == [True] * bool(cause)
+
+
+def test_a_loss_diverges_only_beyond_its_noise():
+    assert not divergence_warnings([(100, 0.69), (200, 0.3), (300, 0.4), (301, 0.6)], 64, 0.5)
+    assert not divergence_warnings([(10, 0.001), (20, 0.03)], 64, 0.001)
+    assert "by step 100" in divergence_warnings([(100, 4.0), (200, 0.6)], 64, 0.5)[0]
+    assert "by step 200" in divergence_warnings([(100, 0.2), (200, 0.6)], 64, 0.5)[0]

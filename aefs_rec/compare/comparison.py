@@ -15,8 +15,10 @@ from aefs_rec.compare.contenders import Contender, list_contenders
 from aefs_rec.compare.report import render_page
 from aefs_rec.compare.verdict import Difference, Model, Results, Trial, decide, difference, estimate
 from aefs_rec.config.commands import CompareConfig
+from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import FieldSubset, Prepared
+from aefs_rec.data.readers import check_not_input
 from aefs_rec.distributed.process import own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
@@ -124,8 +126,7 @@ def compare_on(
     world: World, config: Config, plan: CompareConfig, data: Prepared, out: Path
 ) -> Results:
     contenders, seeds = list_contenders(config, plan, data.schema), list(dict.fromkeys(plan.seeds))
-    world.on_first(lambda: RunFolder(out).check_apart_from(config.data))
-    world.on_first(lambda: _claim(out))
+    world.on_first(lambda: _claim(out, config.data))
     trials: dict[str, list[Trial]] = {one.label: [] for one in contenders}
     # Seed by seed, so that a slow spell of the machine does not fall on one model's timings.
     for number, (seed, one) in enumerate(product(seeds, contenders), 1):
@@ -153,9 +154,10 @@ def compare_on(
     return results
 
 
-def _claim(out: Path) -> None:
+def _claim(out: Path, data: DataConfig) -> None:
     if any(out.glob("*")) and not (out / MARKER).exists():
         raise UserError(f"{out} holds files, but no comparison. Choose another --out.")
+    check_not_input(out, *data.locations)
     try:
         out.mkdir(parents=True, exist_ok=True)
         (out / MARKER).touch()

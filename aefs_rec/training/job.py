@@ -71,7 +71,7 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     config = resolve(config, data.rows["train"], world.device)
     folder = RunFolder(out, config.model.backbones)
     _check_ranks_agree(world, config, data)
-    world.on_first(lambda: folder.check_apart_from(config.data))
+    world.on_first(lambda: folder.check_place(config.data))
     stage = after_any_search(world, config, data, folder, train_on)
     data = stage.data()
     if config.train.warm_start and not world.on_first(folder.is_run):

@@ -26,7 +26,7 @@ from aefs_rec.training.pipeline import Pipeline, Step
 from aefs_rec.training.run_folder import RunFolder
 
 
-class Validation(Struct, frozen=True):
+class Validation(Struct, frozen=True, omit_defaults=True):
     step: int
     train_logloss: float
     """Mean over the steps since the validation before."""

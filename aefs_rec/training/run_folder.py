@@ -163,12 +163,13 @@ class RunFolder:
         write_json(self._last_metrics, metrics)
         write_json(self._metrics, metrics)
 
-    def check_apart_from(self, data: DataConfig) -> None:
-        """Refuse a place that holds the input, or whose files would be read as input."""
+    def check_place(self, data: DataConfig) -> None:
+        """Refuse a folder that has another use, holds the input, or would be read as input."""
+        self._check_vacant()
         for path in (self.path, self._encoder / "vocabularies.parquet"):
             check_not_input(path, *data.locations)
 
-    def check_vacant(self) -> None:
+    def _check_vacant(self) -> None:
         """Refuse a folder with files that are not a run's."""
         names = {path.name for path in self.path.glob("*") if not path.name.startswith(SCRATCH)}
         if names - {self._lock.name, self.search.name} and not self.is_run():
@@ -177,7 +178,7 @@ class RunFolder:
     def _claim(self, lock: FileLock, config: Config, data: Prepared) -> str:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.check_vacant()
+            self._check_vacant()
             lock.acquire()
         except Timeout:
             raise UserError(

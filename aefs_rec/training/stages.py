@@ -110,7 +110,6 @@ def after_any_search(
         return FinalStage(search)
     file = folder.search / "outcome.json"
     if not world.on_first(folder.is_run):
-        world.on_first(folder.check_vacant)
         logger.info("Stage 1 of 2: the search.")
         own = kind.schedule(config.updated({"model": {"stage": "search"}}), data.rows["train"])
         metrics = train_on(world, own, data, folder.search)

@@ -65,7 +65,8 @@ def test_the_tolerance_and_the_cost_decide():
     assert decide(models, 0.002, "memory").answer == "keep everything"
     loose = decide(models, 0.2, "bytes")
     assert (loose.answer, loose.fields, loose.run) == ("fixed fields", ["user", "item"], "static/2")
-    assert "For accuracy over cost, take aefs" in loose.reasons[-1]
+    close = decide([EVERY, model("aefs", 0.81, 0.5), model("static", 0.8, 0.2)], 0.002, "bytes")
+    assert "For accuracy over cost, take aefs" in close.reasons[-1]
 
 
 def test_of_several_backbones_the_best_with_all_fields_is_judged():

@@ -15,7 +15,7 @@ from aefs_rec.training.checkpoint import seal
 from aefs_rec.training.pipeline import Pipeline
 from tests import runs
 from tests.harness import Job, on_ranks, until
-from tests.runs import After, metrics, saved_steps, train, train_flags
+from tests.runs import After, contents, metrics, saved_steps, train, train_flags
 
 NOISY = ("--model.dropout", 0.2)
 
@@ -81,11 +81,6 @@ def test_a_finished_run_can_be_repeated_or_extended(log, whole, tmp_path):
     runs.assert_same_outcome(run, whole)
     train(1, log, run, *NOISY, "--train.epochs", 3)
     assert saved_steps(run) == [metrics(run)["steps"]] == [3 * runs.STEPS_PER_EPOCH]
-
-
-def contents(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
-    return {path: path.read_bytes() for path in files}
 
 
 def test_another_run_is_refused_by_name_and_changes_nothing(log, whole, tmp_path):
