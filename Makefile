@@ -2,8 +2,6 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-# TorchX starts whichever torchrun is on the path.
-export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: setup train test test-faults lint dist gpu-check
 
@@ -28,11 +26,10 @@ test: $(READY)
 test-faults: $(READY)
 	$(BIN)/pytest -m faults
 
-gpu-check: $(READY)
-	@test $(GPUS) -gt 0 || { echo "torch sees no GPU."; exit 1; }
-	AEFS_TEST_DEVICE=cuda $(BIN)/pytest tests/distributed tests/backbones tests/test_module.py \
-		tests/training/test_gpu_runs.py tests/training/test_stages.py
-	$(BIN)/python -m benchmarks.speed --ranks $(sort 1 $(GPUS)) --out runs/gpu-check
+# Installs nothing. It runs in the active environment, or in .venv if only that has TorchRec.
+HAS_TORCHREC = $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torchrec') or '')")
+gpu-check:
+	$(or $(if $(HAS_TORCHREC),,$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu_check $(CHECK_FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -20,12 +20,13 @@ from aefs_rec.training.evaluate import evaluate
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import peak_resident_bytes
 from aefs_rec.training.trainer import training_blocks
-from benchmarks.stock import EmptyBags, Stock
+from benchmarks.stock import CachedStock, EmptyBags, Stock
 from benchmarks.traffic import metered
 from benchmarks.workloads import Workload
 
 CONTENDERS = {
     "stock": (Stock, "none"),
+    "stock-cached": (CachedStock, "none"),
     "empty-bags": (EmptyBags, "aefs"),
     "none": (Pipeline, "none"),
     "aefs": (Pipeline, "aefs"),

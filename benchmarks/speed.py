@@ -7,6 +7,7 @@ Every combination of the listed values is run.
 """
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -37,7 +38,7 @@ class Flags:
     backbone: tuple[str, ...] = ()
     table_scale: tuple[int, ...] = ()
     train: str = "{}"
-    """[train] settings as JSON, such as {"pipeline": "stale"}."""
+    """[train] settings as JSON, such as {"table_memory": "host"}, which adds stock-cached."""
     rows: int = 262_144
     """Training rows. One epoch comes before the timing, and gives the AUC."""
     rounds: int = 3
@@ -47,7 +48,7 @@ class Flags:
 
 
 def measure(flags: Flags) -> None:
-    """On the ranks that were started; rank 0 writes one JSON file."""
+    """Run every case on this job's ranks. Rank 0 rewrites the JSON and the plot after each."""
     from aefs_rec.distributed.process import keep_freed_memory, own_cores
     from aefs_rec.distributed.world import join_world
     from benchmarks.contenders import compare
@@ -56,18 +57,15 @@ def measure(flags: Flags) -> None:
     keep_freed_memory()
     swept = {name: values for name in SWEEPS if (values := getattr(flags, name))}
     train, cases = json.loads(flags.train), []
+    contenders = dict.fromkeys(flags.contenders)
+    if train.get("table_memory") == "host" and "stock" in contenders:
+        contenders["stock-cached"] = None
     with join_world(train.get("device", "auto"), timeout=3600) as world, own_cores(world):
         for name, *values in product(flags.workloads, *swept.values()):
             changes = dict(zip(swept, values, strict=True))
             workload = replace(WORKLOADS[name], **changes)
             results = compare(
-                list(flags.contenders),
-                workload,
-                flags.rows,
-                train,
-                flags.rounds,
-                flags.steps,
-                world,
+                list(contenders), workload, flags.rows, train, flags.rounds, flags.steps, world
             )
             title = " ".join([name, *(f"{key}={value}" for key, value in changes.items())])
             place = {"ranks": world.size, "device": world.device.type}
@@ -83,6 +81,7 @@ def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the aefs command does
     flags.out.mkdir(parents=True, exist_ok=True)
     if "RANK" in os.environ:
+        logging.disable(logging.WARNING)  # TorchRec 1.6 logs several for each of stock's tables
         measure(flags)
         return
     for ranks in flags.ranks:

@@ -8,14 +8,22 @@ from tabulate import tabulate
 AUC_TOLERANCE = 0.002
 
 
+def baseline(results: dict, against: str) -> dict:
+    """The result of `against`. For stock, that of its faster kernel, if two were timed."""
+    names = [name for name in (against, f"{against}-cached") if name in results]
+    return max((results[name] for name in names), key=lambda one: one["samples_per_second"])
+
+
 def ratios(results: dict, name: str, against: str) -> list[float]:
-    """Round by round, so that a slow spell of the machine touches both sides."""
-    pairs = zip(results[against]["step_seconds"], results[name]["step_seconds"], strict=True)
+    """Speed-ups round by round, so that a slow spell of the machine touches both sides."""
+    pairs = zip(
+        baseline(results, against)["step_seconds"], results[name]["step_seconds"], strict=True
+    )
     return [theirs / ours for theirs, ours in pairs]
 
 
-def counts(results: dict, name: str) -> bool:
-    """A ratio to stock counts only at stock's accuracy."""
+def is_accurate(results: dict, name: str) -> bool:
+    """Whether its AUC is near enough to stock's for its speed-up to count."""
     return results[name]["auc"] >= results["stock"]["auc"] - AUC_TOLERANCE
 
 
@@ -26,7 +34,7 @@ def table(case: dict) -> str:
         for against in ("stock", "none"):
             if against in results:
                 values = ratios(results, name, against)
-                void = " AUC too low" if against == "stock" and not counts(results, name) else ""
+                void = " AUC too low" * (against == "stock" and not is_accurate(results, name))
                 row[f"x {against}"] = (
                     f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f}){void}"
                 )

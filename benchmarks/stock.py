@@ -1,6 +1,8 @@
 """The opponents, built the way TorchRec's own examples are: one table for each field."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +16,7 @@ from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDi
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
@@ -92,27 +95,64 @@ class FusedSharder(EmbeddingBagCollectionSharder):
         return [kind for kind in super().sharding_types(compute_device_type) if kind in allowed]
 
 
+def plan(
+    module: nn.Module,
+    sharders: list,
+    topology: Topology,
+    train: TrainConfig,
+    lengths: dict[str, int],
+    cached: bool,
+) -> ShardingPlan:
+    """The planner's own choice, unless the tables must be in host memory: then a UVM kernel."""
+    rules = {}
+    if topology.compute_device == "cuda" and train.table_memory == "host":
+        rules["compute_kernels"] = ["fused_uvm_caching" if cached else "fused_uvm"]
+    if topology.compute_device == "cuda" and topology.world_size == 1:
+        rules["sharding_types"] = ["table_wise"]  # or it may bucket the ids, for one bucket
+    constraints = {
+        table.name: ParameterConstraints(pooling_factors=[lengths.get(table.name, 1.0)], **rules)
+        for part in module.modules()
+        if isinstance(part, EmbeddingBagCollection)
+        for table in part.embedding_bag_configs()
+    }
+    planner = EmbeddingShardingPlanner(
+        topology,
+        batch_size=train.batch_size // topology.world_size,
+        storage_reservation=FixedPercentageStorageReservation(0.1),
+        constraints=constraints,
+    )
+    return planner.plan(module, sharders)
+
+
 def shard(
     module: nn.Module,
     config: Config,
     world: World,
     lengths: dict[str, int],
     sharder: type,
+    cached: bool = False,
     **options,
 ) -> DistributedModelParallel:
     sharders = [sharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
-    planner = EmbeddingShardingPlanner(
-        Topology(world.size, world.device.type, local_world_size=world.local_size),
-        batch_size=config.train.batch_size // world.size,
-        storage_reservation=FixedPercentageStorageReservation(0.1),
-        constraints={
-            name: ParameterConstraints(pooling_factors=[length]) for name, length in lengths.items()
-        },
-    )
-    plan = planner.plan(module, sharders)
+    topology = Topology(world.size, world.device.type, local_world_size=world.local_size)
+    placement = plan(module, sharders, topology, config.train, lengths, cached)
     return DistributedModelParallel(
-        module, device=world.device, plan=plan, sharders=sharders, **options
+        module, device=world.device, plan=placement, sharders=sharders, **options
     )
+
+
+def read_ahead(batches: Iterator[StockBatch], device: torch.device) -> Iterator[StockBatch]:
+    """Make the batches on a thread, two ahead, as a data loader's worker would."""
+
+    def read() -> StockBatch | None:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            return next(batches, None)
+
+    with ThreadPoolExecutor(1) as thread:
+        pending = deque(thread.submit(read) for _ in range(2))
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(thread.submit(read))
+            yield batch
 
 
 def unfused_optimizer(model: nn.Module, train: TrainConfig) -> CombinedOptimizer:
@@ -157,6 +197,8 @@ class StockModel(nn.Module):
 class Stock:
     """All fields, with the planner, fused optimizers and `TrainPipelineSparseDist`."""
 
+    cached = False
+
     def __init__(
         self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
     ) -> None:
@@ -164,7 +206,9 @@ class Stock:
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
         self.method = model.head.method
-        self.model = shard(model, config, world, lengths, EmbeddingBagCollectionSharder)
+        self.model = shard(
+            model, config, world, lengths, EmbeddingBagCollectionSharder, self.cached
+        )
         optimizer = unfused_optimizer(self.model, config.train)
         self.pipeline = TrainPipelineSparseDist(self.model, optimizer, world.device)
 
@@ -179,9 +223,17 @@ class Stock:
 
     def _progress(self, blocks: Iterator[Block]) -> Iterator[Tensor]:
         batches = (StockBatch.of(self.schema, block, self.world.device) for block in blocks)
+        if self.world.device.type == "cuda":  # a CPU rank has no core to spare
+            batches = read_ahead(batches, self.world.device)
         with suppress(StopIteration):
             while True:
                 yield self.pipeline.progress(batches)
+
+
+class CachedStock(Stock):
+    """Tables in host memory get TorchRec's cache on the GPU, by default a fifth of their rows."""
+
+    cached = True
 
 
 class EmptyBags:
