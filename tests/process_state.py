@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +32,17 @@ def maps_large_blocks():
 
 
 def gloo_threads():
-    names = (thread.read_text() for thread in Path("/proc/self/task").glob("*/comm"))
-    return sum("gloo" in name for name in names)
+    count = 0
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread has ended
+            count += "gloo" in name.read_text()
+    return count
 
 
 def process_state():
     loggers = ["", "aefs_rec", "torchrec.distributed.planner", "torch.fx._symbolic_trace"]
-    gpu = torch.cuda.is_available()
+    if gpu := torch.cuda.is_available():
+        torch.cuda.init()
     return {
         "threads": (torch.get_num_threads(), gloo_threads(), threading.active_count()),
         "affinity": os.sched_getaffinity(0),

@@ -75,6 +75,7 @@ def quiet_dependencies() -> Iterator[None]:
     with warnings.catch_warnings(), keep_root_logger():
         warnings.filterwarnings("ignore", ".*ShardedTensor", FutureWarning)  # TorchRec's shards
         warnings.filterwarnings("ignore", ".*assuming the intent is to load in a single process")
+        warnings.filterwarnings("ignore", "", UserWarning, "torchrec.distributed.types")  # in 1.6
         for logger in levels:
             logger.setLevel(logging.ERROR)
         try:
