@@ -93,9 +93,9 @@ def _estimate(flags: ProfileFlags) -> "Profile":
         raise UserError("--gpu-memory goes with train.device cuda, and not with cpu.")
     check_installation()
     from aefs_rec.profiling.estimate import Cluster, estimate
-    from aefs_rec.training.job import earlier_encoder, load_data
+    from aefs_rec.training.job import data_of_run
 
     gpu, host = (None if size is None else round(size * 1e9) for size in sizes)
     cluster = Cluster(int(shape[1] or 1), int(shape[2]), gpu, host)
-    data = load_data(flags.settings.data, earlier_encoder(flags.settings, flags.out))
+    data = data_of_run(flags.settings, flags.out)
     return estimate(flags.settings, data, cluster)

@@ -43,6 +43,8 @@ class ScoringFlags(ModelFlags, kw_only=True):
     """File, folder or glob."""
     format: Format | None = None
     """Without it, the extension's or else the training data's."""
+    encoding: str | None = None
+    """Of text files. Without it, UTF-8."""
 
 
 def check_run(path: Path, wanted: str = "a run folder or a bundle") -> None:
@@ -101,7 +103,9 @@ def evaluate_command(arguments: list[str]) -> None:
 
     with open_model(flags) as model:
         counter = UnknownCounter(model.encoder)
-        blocks = encode_files(flags.data, model.encoder, labelled=True, format=flags.format)
+        blocks = encode_files(
+            flags.data, model.encoder, labelled=True, format=flags.format, encoding=flags.encoding
+        )
         quality, selection = model.scorer.evaluate(counter.counted(blocks))
     if not is_first_rank():
         return
@@ -142,9 +146,15 @@ def _write_scores(flags: PredictFlags, model: "Predictor | TrainedRun", score: "
     from aefs_rec.serving.predictor import score_files
 
     if not is_first_rank():
-        deque(score_files(score, model.encoder, flags.data, flags.format), maxlen=0)
+        deque(
+            score_files(score, model.encoder, flags.data, flags.format, (), flags.encoding),
+            maxlen=0,
+        )
         return
-    counter, source = UnknownCounter(model.encoder), (flags.data, flags.format, flags.keep)
+    counter, source = (
+        UnknownCounter(model.encoder),
+        (flags.data, flags.format, flags.keep, flags.encoding),
+    )
     tables = score_files(lambda blocks: score(counter.counted(blocks)), model.encoder, *source)
     print(f"Wrote {write_scores(tables, flags.out):,} scores to {flags.out}.")
     unknown = counter.against(model.unknown)

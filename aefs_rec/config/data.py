@@ -1,16 +1,21 @@
 """The `[data]` section: where the rows are, and how columns become fields."""
 
+import math
+from collections import Counter
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from aefs_rec.config.section import Count, Positive, Section, Share
+from aefs_rec.errors import UserError
 
-Format = Literal["criteo", "avazu", "kdd12", "movielens", "csv", "parquet"]
+Format = Literal["criteo", "avazu", "kdd12", "movielens", "csv", "parquet", "jsonl"]
 Kind = Literal["sparse", "dense", "multi"]
 Side = Literal["user", "item", "context"]
 Transform = Literal["rank", "standard", "log", "none", "quantiles", "log_squared"]
 Combiner = Literal["sqrtn", "mean", "sum", "normal"]
+DateOrder = Literal["dmy", "mdy"]
 HashRows = Annotated[int, Meta(ge=2, lt=2**31)]
 Text = Annotated[str, Meta(min_length=1)]
 
@@ -41,6 +46,8 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
     """Keep a list's first values only."""
     padding: str | int | float | None = None
     """A value that stands for an empty slot of a list."""
+    known_in_advance: bool = False
+    """Keep the field even if it seems to give the label away."""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -55,6 +62,20 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
         """Whether the field's rows come from a vocabulary or a hash."""
         return self.kind != "dense" or self.transform == "log_squared"
 
+    def check(self) -> None:
+        multi = self.kind == "multi"
+        for settings, applies, where in (
+            ("transform", self.kind == "dense", 'kind = "dense"'),
+            ("buckets", self.transform == "quantiles", 'transform = "quantiles"'),
+            ("combiner separator max_length padding", multi, 'kind = "multi"'),
+            ("table min_count hash_rows", self.has_tokens, "a sparse or multi field"),
+        ):
+            for setting in settings.split():
+                if getattr(self, setting) is not None and not applies:
+                    raise UserError(f"Field {self.name!r}: {setting} needs {where}.")
+        if len(self.columns) > 1 and not multi:
+            raise UserError(f'Field {self.name!r}: several columns need kind = "multi".')
+
 
 class DataConfig(Section, frozen=True):
     """Input files and their encoding."""
@@ -62,17 +83,21 @@ class DataConfig(Section, frozen=True):
     path: str | None = None
     """File, folder or glob. Without it, the built-in synthetic click log."""
     format: Format | None = None
-    """CSV and Parquet follow from the extension."""
+    """CSV, Parquet and JSON lines follow from the extension."""
     label: str | None = None
-    """Label column of a CSV or Parquet file."""
+    """Label column, unless the format is a public log's."""
     label_threshold: float | None = None
     """Labels above it are positive. Without it, labels are 0/1, -1/1 or booleans."""
+    positive: Text | None = None
+    """The label's value in the positive rows, for labels in words."""
     weight: str | None = None
     """Column of sample weights."""
     user: str | None = None
     """Column of user ids, for per-user AUC."""
     time: str | None = None
-    """Split by this column, not at random: the latest rows are the test rows."""
+    """The latest rows by this column are the test rows. Without it, the log's own time column."""
+    split: Literal["auto", "random"] = "auto"
+    """auto splits by time if there is a time column. random never does."""
     ignore: tuple[str, ...] = ()
     """Columns that are not fields."""
     valid_path: str | None = None
@@ -93,15 +118,52 @@ class DataConfig(Section, frozen=True):
     """Hash each field's values into this many rows, in place of vocabularies."""
     separator: Text | None = None
     """Between the cells of a text file. Without it: comma, tab, semicolon or bar."""
+    columns: tuple[str, ...] = ()
+    """The names of the columns of CSV files that have no header."""
     encoding: str = "utf-8"
-    """Of text files."""
-    decimal: Literal[".", ","] = "."
-    """Decimal mark of numbers in text."""
+    """Of the training files, if they are text."""
+    decimal: Literal[".", ","] | None = None
+    """Decimal mark, where the numbers themselves leave it open."""
+    date_order: DateOrder | None = None
+    """Of dates such as 01/02/2024, where the dates themselves leave it open."""
     cache: str | None = None
     """Folder for prepared data. Without it, aefs-rec in the user's cache folder."""
     fields: tuple[FieldConfig, ...] = ()
-    """Without any, every column but the label is a field."""
+    """Without any, those that `aefs init` would draft."""
 
     @property
     def locations(self) -> list[str]:
         return [one for one in (self.path, self.valid_path, self.test_path) if one]
+
+    def check(self) -> None:
+        """Refuse settings that no file could satisfy."""
+        if not math.isfinite(self.label_threshold or 0):
+            raise UserError("data.label_threshold is not a finite number.")
+        if self.positive and self.label_threshold is not None:
+            raise UserError("Set data.positive or data.label_threshold, not both.")
+        if self.time and self.split == "random":
+            raise UserError('Set data.time or data.split = "random", not both.')
+        if self.valid_share * (not self.valid_path) + self.test_share * (not self.test_path) >= 1:
+            raise UserError("data.valid_share and data.test_share leave no rows to train on.")
+        if self.separator and set(self.separator) & set('"\r\n'):
+            raise UserError("data.separator cannot hold a quote or a line break.")
+        for name, count in Counter(field.name for field in self.fields).items():
+            if count > 1:
+                raise UserError(f"{count} fields are named {name!r}.")
+        for field in self.fields:
+            field.check()
+
+    def with_table_settings(self, fields: list[FieldConfig]) -> list[FieldConfig]:
+        """A table's settings may be on any of the fields that share it, or else in this section."""
+        result = []
+        for field in fields:
+            sharing = [other for other in fields if other.table_name == field.table_name]
+            if not field.has_tokens and len(sharing) > 1:
+                raise UserError(f"The table of the dense field {field.name!r} cannot be shared.")
+            for setting in ("min_count", "hash_rows") if field.has_tokens else ():
+                values = {getattr(other, setting) for other in sharing} - {None}
+                if len(values) > 1:
+                    raise UserError(f"The fields of {field.table_name!r} differ in {setting}.")
+                field = replace(field, **{setting: next(iter(values), getattr(self, setting))})
+            result.append(field)
+        return result

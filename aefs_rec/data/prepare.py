@@ -3,31 +3,31 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from hashlib import sha256
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig
-from aefs_rec.data.infer_config import make_recipe, open_source, with_format_defaults
+from aefs_rec.data.infer_config import make_recipe, with_format_defaults
 from aefs_rec.data.prepared import (
     MANIFEST,
     Manifest,
     Prepared,
     RowStore,
+    Splitter,
     cached,
-    permute,
     record_type,
 )
-from aefs_rec.data.source import Source, map_in_order
+from aefs_rec.data.source import Source, map_in_order, training_sources
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.cells import name_some
@@ -40,10 +40,18 @@ from aefs_rec.features.encoder import (
     fit_encoder,
     summarise,
 )
+from aefs_rec.features.vocabulary import GOLDEN, mix
 
 _log = logging.getLogger(__name__)
 _CACHE_VERSION = 4
 """Raise it with any change to what preparation writes for the same input and settings."""
+SPLITS = ("train", "valid", "test")
+_NUMBER_SAMPLE = 2**17
+"""Dense transforms are fitted on the training rows among this many, drawn at random."""
+_TIME_SAMPLE = _COMPARED_ROWS = 2**20
+_RARE_ROWS = 4096
+"""With more rows of a class, a random split gives each part its share."""
+_NEVER = 1e300
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -52,101 +60,161 @@ def cache_folder(config: DataConfig) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aefs-rec"
 
 
-def prepare(config: DataConfig, earlier: Encoder | None = None) -> Prepared:
+def prepare(
+    config: DataConfig, earlier: Encoder | None = None, stored: Recipe | None = None
+) -> Prepared:
     """Encode the input, or reuse the result of an earlier call with the same files and settings.
 
-    The encoder extends `earlier`, if that is given.
+    The encoder extends `earlier`, if that is given. `stored` is the recipe of a run of format
+    version 1, whose rows must come out as they did: nothing is inferred, moved or refused.
     """
     config = with_format_defaults(config)
-    held_out_shares(config)
-    sources = {"train": open_source(config, config.path)}
-    for split, location in (("valid", config.valid_path), ("test", config.test_path)):
-        if location:
-            sources[split] = open_source(config, location)
+    sources = training_sources(config, as_given=bool(stored))
 
     def write(folder: Path) -> None:
         _log.info("Preparing %s in %s", config.path, folder.with_suffix(""))
         with TemporaryDirectory(dir=folder) as scratch:
-            build(config, sources, folder, Path(scratch), earlier)
+            build(config, sources, folder, Path(scratch), earlier, stored)
         pa.default_memory_pool().release_unused()  # Training follows in the same process.
 
-    return cached(cache_folder(config), _identity(config, sources, earlier), write, Prepared.open)
-
-
-def _identity(config: DataConfig, sources: dict[str, Source], earlier: Encoder | None) -> bytes:
-    settings = msgspec.structs.replace(
-        config, path=None, valid_path=None, test_path=None, cache=None
-    )
+    settings = replace(config, path=None, valid_path=None, test_path=None, cache=None)
     files = {split: source.identity() for split, source in sources.items()}
-    parts = [msgspec.json.encode([_CACHE_VERSION, FORMAT_VERSION, settings, files])]
+    identity = [_CACHE_VERSION, FORMAT_VERSION, settings, files, stored]
     if earlier:
-        sizes = {table: known.rows for table, known in earlier.vocabularies.items()}
-        fitted = [earlier.recipe, earlier.transforms, earlier.slots, sizes]
-        parts.append(msgspec.json.encode(fitted))
-        parts += [sha256(known.keys.data).digest() for known in earlier.vocabularies.values()]
-    return b"".join(parts)
+        keys = {
+            table: hashlib.sha256(one.keys.data).digest()
+            for table, one in earlier.vocabularies.items()
+        }
+        identity += [earlier.recipe, earlier.transforms, earlier.slots, keys]
+    return cached(cache_folder(config), msgspec.json.encode(identity), write, Prepared.open)
 
 
-SPLITS = ("train", "valid", "test")
-_TIME_SAMPLE = 2**20
+def training_batches(
+    config: DataConfig, data: Prepared, recipe: Recipe
+) -> Iterator[pa.RecordBatch]:
+    """The training rows of `data` in the files' order, cleaned by another recipe."""
+    source = training_sources(with_format_defaults(config), as_given=True)["train"]
+    paths, first = set(data.split_files), 0
+    source.files[:] = [file for file in source.files if file.path in paths]
+    for batch in source.clean(recipe, "train", lambda batch: batch):
+        yield batch.filter(data.splitter.assign(first, batch)[0] == 0)
+        first += len(batch)
 
 
-def held_out_shares(config: DataConfig) -> tuple[float, float]:
-    valid = 0.0 if config.valid_path else config.valid_share
-    test = 0.0 if config.test_path else config.test_share
-    if valid + test >= 1:
-        raise UserError("data.valid_share and data.test_share leave no rows to train on.")
-    return valid, test
-
-
-@dataclass(frozen=True)
-class Splitter:
-    """Gives each row a place in a shuffle of all rows, and cuts by that place or by time."""
-
-    rows: int
-    seed: int
-    cuts: tuple[float, float]
-    """Where the validation and the test rows start."""
-    by_time: bool = False
-
-    @classmethod
-    def plan(
-        cls, config: DataConfig, rows: int, batches: Iterable[tuple[int, pa.RecordBatch]]
-    ) -> Self:
-        """`batches`, each with the number of its first row, are read for a split by time only."""
-        valid, test = held_out_shares(config)
-        test_start = rows - int(rows * test + 1e-6)
-        valid_start = test_start - int(rows * valid + 1e-6)
-        random = cls(rows, config.split_seed, (valid_start, test_start))
-        if not config.time:
+def _plan_split(
+    config: DataConfig, shares: tuple[float, float], spills: list["_Spilled"], balance: bool
+) -> Splitter:
+    """With `balance`, a rare class gets into every split."""
+    (valid, test), rows = shares, sum(spill.rows for spill in spills)
+    test_start = rows - int(rows * test + 1e-6)
+    random = Splitter(rows, config.split_seed, (test_start - int(rows * valid + 1e-6), test_start))
+    classes = sum(spill.classes for spill in spills)
+    is_rare = balance and np.min(classes) <= _RARE_ROWS
+    if not (config.time or is_rare):
+        return random
+    sample, rare = [], []
+    for spill in spills:
+        batch = spill.load()
+        places = random.assign(spill.first_row, batch)[1]
+        order, sampled = batch["time"].to_numpy() if config.time else places, places < _TIME_SAMPLE
+        sample.append(order[sampled])
+        rare.append(order[(_classes(batch) == np.argmin(classes)) & (sampled | is_rare)])
+    of_rare = np.sort(np.concatenate(rare))
+    if not config.time:
+        dealt = np.bincount(np.searchsorted(random.cuts, of_rare, "right"), minlength=3)
+        due = np.array([1 - valid - test, valid, test]) * len(of_rare)
+        fair = np.ceil(due[1:] - 1e-6).astype(int)
+        if (dealt >= due / 2).all() or fair.sum() >= len(of_rare):
             return random
-        sample = [
-            batch["time"].to_numpy()[random.assign(first, batch)[1] < _TIME_SAMPLE]
-            for first, batch in batches
+        splits = np.repeat([0, 1, 2], [len(of_rare) - fair.sum(), *fair])
+        return replace(random, placed=dict(zip(of_rare.tolist(), splits.tolist(), strict=True)))
+
+    times, counts = np.unique(np.concatenate(sample), return_counts=True)
+    if len(times) <= bool(valid) + bool(test):
+        raise UserError(
+            f"{config.path}: column {config.time!r} has too few different times to split by."
+        )
+    # Rows of one time stay together: each cut is the change of time nearest to its share.
+    before = (np.cumsum(counts) - counts) / counts.sum()
+
+    def cut(share: float, low: int, end: float) -> float:
+        """It is early enough for a row of the rare class to lie between it and `end`."""
+        high = max(np.searchsorted(times, end), low + 1)
+        nearest = times[low + np.abs(before[low:high] - share).argmin()]
+        earlier = of_rare[of_rare < end]
+        return float(min(nearest, earlier[-1]) if balance and len(earlier) else nearest)
+
+    last = cut(1 - test, 1 + bool(valid), _NEVER) if test else _NEVER
+    return Splitter(
+        rows, random.seed, (cut(1 - test - valid, 1, last) if valid else last, last), True
+    )
+
+
+def _classes(batch: pa.RecordBatch) -> NDArray[np.int64]:
+    """0 for a negative row, 1 for a positive one, and 2 for one without weight."""
+    weighted = batch["weight"].to_numpy() > 0 if "weight" in batch.schema.names else True
+    return np.where(weighted, batch["label"].to_numpy() > 0, 2)
+
+
+class _Repeats:
+    """Finds files that hold the same rows, in any order and format, on a sample of row hashes."""
+
+    def __init__(self, sources: dict[str, Source]) -> None:
+        self._paths = [path for source in sources.values() for path in source.rows]
+        self._ends = np.cumsum([rows for one in sources.values() for rows in one.rows.values()])
+        totals = np.cumsum([0, *(sum(source.rows.values()) for source in sources.values())])
+        self._starts = dict(zip(sources, totals.tolist(), strict=False))
+        self._parts: list[NDArray[np.int64]] = []
+
+    def add(self, split: str, first_row: int, batch: pa.RecordBatch, block: Block) -> None:
+        if len(self._paths) < 2:
+            return
+        lists = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
+        keys = np.diff(lists[block.list_offsets])
+        timed = "time" in batch.schema.names and len(self._starts) == 1
+        times = [batch["time"].to_numpy().view(np.uint64)] if timed else []
+        for column in (*block.ids.T, *block.values.view(np.uint32).T, *times):
+            keys = keys * GOLDEN + column.astype(np.uint64)
+        keys = mix(keys)
+        rows = np.flatnonzero(keys < 2.0**64 * _COMPARED_ROWS / self._ends[-1])
+        files = np.searchsorted(self._ends, self._starts[split] + first_row + rows, "right")
+        self._parts.append(np.stack([keys[rows].view(np.int64), files, _classes(batch)[rows] == 1]))
+
+    def refuse(self) -> None:
+        """Naturally equal rows repeat within files too, or differ in their labels."""
+        if not self._parts:
+            return
+        rows, count = np.hstack(self._parts), len(self._paths)
+        keys, files, labels = rows[:, np.lexsort(rows[1::-1])]
+        sizes, sums = np.bincount(files, minlength=count), np.zeros(count, np.uint64)
+        np.add.at(sums, files, mix((keys + labels).view(np.uint64)))
+        firsts = np.flatnonzero(
+            np.append(True, (keys[1:] != keys[:-1]) | (files[1:] != files[:-1]))
+        )
+        runs = np.diff(firsts, append=len(keys))
+        twice = np.bincount(files[firsts[runs == 2]], minlength=count) + 3
+        once = firsts[runs == 1]
+        shared = np.flatnonzero(keys[once[1:]] == keys[once[:-1]])
+        left, right = once[shared], once[shared + 1]
+        pairs, pair = np.unique(files[left] * count + files[right], return_inverse=True)
+        a, b = np.divmod(pairs, count)
+        neither, one, both = (
+            np.bincount(pair, labels[left] + labels[right] == n) for n in range(3)
+        )
+        # Independent rows share at most 2 sqrt(twice[a] twice[b]), in expectation.
+        most = np.maximum(3 * np.sqrt(twice[a] * twice[b]), 0.02 * np.minimum(sizes[a], sizes[b]))
+        repeated = (neither + both > most) & (np.minimum(neither, both) > 4 * one)
+        found = list(zip(a[repeated], b[repeated], strict=True))
+        seen: dict[int, int] = {}
+        found += [
+            (seen.setdefault(sums[at], at), at) for at in np.flatnonzero(sizes >= 30).tolist()
         ]
-        times, counts = np.unique(np.concatenate(sample), return_counts=True)
-        if len(times) <= bool(valid) + bool(test):
-            raise UserError(
-                f"{config.path}: column {config.time!r} has too few different times to split by."
-            )
-        # Rows of one time stay together: each cut is the change of time nearest to its share.
-        before = (np.cumsum(counts) - counts) / counts.sum()
-
-        def nearest(share: float, low: int, high: int) -> int:
-            return low + int(np.abs(before[low:high] - share).argmin())
-
-        last = nearest(1 - test, 1 + bool(valid), len(times)) if test else len(times)
-        middle = nearest(1 - test - valid, 1, last) if valid else last
-        times = np.append(times, np.inf)
-        return cls(rows, config.split_seed, (times[middle], times[last]), by_time=True)
-
-    def assign(
-        self, first: int, batch: pa.RecordBatch
-    ) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        """For each row of the batch: its index in `SPLITS`, and its place in the shuffle."""
-        places = permute(np.arange(first, first + len(batch)), self.rows, self.seed)
-        order = batch["time"].to_numpy() if self.by_time else places
-        return np.searchsorted(self.cuts, order, "right"), places
+        for first, second in found:
+            if first != second:
+                raise UserError(
+                    f"{self._paths[second]} repeats rows of {self._paths[first]}, so the test "
+                    "would flatter the model. Leave out one of the files, or the rows they share."
+                )
 
 
 PILE_BYTES = 32 * 2**20
@@ -187,10 +255,6 @@ class Shuffler:
         return block.take(np.argsort(places))
 
 
-_NUMBER_SAMPLE = 2**17
-"""Dense transforms are fitted on the training rows among this many, drawn at random."""
-
-
 @dataclass
 class _Spilled:
     """A clean batch on disk. Loading it costs far less than parsing the input again."""
@@ -198,6 +262,7 @@ class _Spilled:
     path: Path
     rows: int
     list_ids: int
+    classes: NDArray[np.int64]
     first_row: int = 0
 
     def load(self) -> pa.RecordBatch:
@@ -227,9 +292,14 @@ def build(
     folder: Path,
     scratch: Path,
     earlier: Encoder | None,
+    stored: Recipe | None,
 ) -> None:
     """Write a prepared data set into `folder`. `sources` has "train" and any given splits."""
-    recipe, assumptions = make_recipe(config, sources["train"])
+    recipe, assumptions = (
+        (stored, [])
+        if stored
+        else make_recipe(config, sources, earlier.recipe if earlier else None)
+    )
     # The given splits are the smaller, so their faults are found before the long read.
     spills = {
         split: _spill(sources[split], recipe, split, scratch)
@@ -238,7 +308,15 @@ def build(
     }
     training = spills.pop("train")
     rows = sum(spill.rows for spill in training)
-    splitter = Splitter.plan(config, rows, ((spill.first_row, spill.load()) for spill in training))
+    shares = (
+        config.valid_share * ("valid" not in sources),
+        config.test_share * ("test" not in sources),
+    )
+    splitter = _plan_split(replace(config, time=recipe.time), shares, training, not stored)
+    for split in SPLITS[1:]:
+        if split in sources and not getattr(config, f"{split}_path"):
+            names = name_some([file.name for file in sources[split].files], 3)
+            assumptions.append(f"Took as data.{split}_path, for their names: {names}")
 
     def summarise_spill(spill: _Spilled) -> Summary:
         batch = spill.load()
@@ -261,25 +339,49 @@ def build(
     _log.info("Encoding and shuffling %s rows", f"{rows:,}")
     record = record_type(encoder)
     outputs = {split: _Output(RowStore(folder / split, record)) for split in SPLITS}
+    repeats = _Repeats(sources)
+
+    def encode(split: str, spill: _Spilled) -> tuple[pa.RecordBatch, Block]:
+        block = encoder.encode_clean(batch := spill.load())
+        spill.path.unlink()
+        repeats.add(split, spill.first_row, batch, block)
+        return batch, block
+
+    def deal(spill: _Spilled) -> tuple[list[Block], NDArray[np.int64]]:
+        """The rows by split, and the places of the training rows, by which they are sorted."""
+        batch, block = encode("train", spill)
+        splits, places = splitter.assign(spill.first_row, batch)
+        rows = [np.flatnonzero(splits == index) for index in range(len(SPLITS))]
+        rows[0] = rows[0][np.argsort(places[rows[0]])]
+        return [block.take(chosen) for chosen in rows], places[rows[0]]
+
     for split, spilled in spills.items():
-        for block in map_in_order(lambda spill: encoder.encode_clean(spill.load()), spilled):
+        for _, block in map_in_order(partial(encode, split), spilled):
             outputs[split].append(block)
     shuffler = Shuffler(scratch, record, rows, sum(spill.list_ids for spill in training))
-    for (train, valid, test), places in _encode_splits(encoder, splitter, training):
+    for (train, valid, test), places in map_in_order(deal, training):
         shuffler.add(train, places)
         outputs["valid"].append(valid)
         outputs["test"].append(test)
+    if not stored:
+        repeats.refuse()
     for block in shuffler.drain():
         outputs["train"].append(block)
 
     for split, output in outputs.items():
         _check_classes(output, split, sources.get(split, sources["train"]), recipe)
+    if empty := [name for name, known in encoder.vocabularies.items() if known.rows == 1]:
+        assumptions.append(
+            f"No value occurs min_count times, so all are unknown, in: {name_some(empty)}"
+        )
     manifest = Manifest(
         {split: output.rows for split, output in outputs.items()},
         float(outputs["train"].class_weights[1] / outputs["train"].class_weights.sum()),
         float(outputs["train"].class_weights.sum() / outputs["train"].rows),
         _fingerprint(encoder, outputs),
-        assumptions + _warnings(encoder, sources),
+        assumptions,
+        splitter,
+        list(sources["train"].rows),
     )
     (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
@@ -295,7 +397,12 @@ def _spill(source: Source, recipe: Recipe, split: str, scratch: Path) -> list[_S
         except OSError as error:  # Raised here, a full disk would be blamed on the input file.
             return error
         lists = [column for column in batch.columns if pa.types.is_large_list(column.type)]
-        return _Spilled(path, len(batch), sum(len(column.values) for column in lists))
+        return _Spilled(
+            path,
+            len(batch),
+            sum(len(column.values) for column in lists),
+            np.bincount(_classes(batch), minlength=2)[:2],
+        )
 
     purpose: Purpose = "train" if split == "train" else "evaluate"
     spills, rows = [], 0
@@ -305,23 +412,6 @@ def _spill(source: Source, recipe: Recipe, split: str, scratch: Path) -> list[_S
         spill.first_row, rows = rows, rows + spill.rows
         spills.append(spill)
     return spills
-
-
-def _encode_splits(
-    encoder: Encoder, splitter: Splitter, spills: list[_Spilled]
-) -> Iterator[tuple[list[Block], NDArray[np.int64]]]:
-    """Each batch's rows by split, and the places of its training rows, by which they are sorted."""
-
-    def encode(spill: _Spilled) -> tuple[list[Block], NDArray[np.int64]]:
-        batch = spill.load()
-        spill.path.unlink()
-        splits, places = splitter.assign(spill.first_row, batch)
-        rows = [np.flatnonzero(splits == index) for index in range(len(SPLITS))]
-        rows[0] = rows[0][np.argsort(places[rows[0]])]
-        block = encoder.encode_clean(batch)
-        return [block.take(chosen) for chosen in rows], places[rows[0]]
-
-    return map_in_order(encode, spills)
 
 
 def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) -> None:
@@ -335,9 +425,14 @@ def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) 
     rule = (
         "" if recipe.label_threshold is None else f" (positive is above {recipe.label_threshold:g})"
     )
+    rule += f" (positive is {recipe.positive!r})" if recipe.positive else ""
+    advice = (
+        f' Or set data.split = "random", not to split at {recipe.time!r}.' if recipe.time else ""
+    )
     raise UserError(
         f"{source.location}: column {recipe.label!r} has one class only in the {output.rows:,} "
         f"{role} rows: there is no {missing} row{weighted}{rule}. Each split needs both classes."
+        + advice
     )
 
 
@@ -350,14 +445,3 @@ def _fingerprint(encoder: Encoder, outputs: dict[str, _Output]) -> str:
     for output in outputs.values():
         digest.update(b"".join(part.digest() for part in output.digests))
     return digest.hexdigest()[:32]
-
-
-def _warnings(encoder: Encoder, sources: dict[str, Source]) -> list[str]:
-    lines = []
-    if empty := [name for name, known in encoder.vocabularies.items() if known.rows == 1]:
-        lines.append(f"No value occurs min_count times, so all are unknown, in: {name_some(empty)}")
-    training = {file.path for file in sources["train"].files}
-    for split in sources.keys() - {"train"}:
-        if shared := sorted(training & {file.path for file in sources[split].files}):
-            lines.append(f"data.{split}_path includes training files: {name_some(shared, 3)}")
-    return lines

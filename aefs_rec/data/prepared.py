@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from filelock import FileLock
 from numpy.typing import NDArray
 
@@ -224,12 +225,37 @@ _READ_BYTES = 4 * 2**20
 """About how much a rank reads at a time, if its batches are smaller."""
 
 
+class Splitter(msgspec.Struct, frozen=True):
+    """Gives each row a place in a shuffle of all rows, and cuts by that place or by time."""
+
+    rows: int
+    seed: int
+    cuts: tuple[float, float]
+    """Where the validation and the test rows start."""
+    by_time: bool = False
+    placed: dict[int, int] = {}
+    """The split of each row of a rare class, by its place, if the cuts would deal them badly."""
+
+    def assign(
+        self, first: int, batch: pa.RecordBatch
+    ) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+        """For each row of the batch: its index in `SPLITS`, and its place in the shuffle."""
+        places = permute(np.arange(first, first + len(batch)), self.rows, self.seed)
+        splits = np.searchsorted(self.cuts, batch["time"] if self.by_time else places, "right")
+        for at in np.flatnonzero(np.isin(places, list(self.placed))):
+            splits[at] = self.placed[places[at]]
+        return splits, places
+
+
 class Manifest(msgspec.Struct):
     rows: dict[str, int]
     positive_rate: float
     mean_weight: float
     fingerprint: str
     assumptions: list[str]
+    splitter: Splitter
+    split_files: list[str]
+    """Those whose rows the splitter deals."""
 
 
 class Prepared:
@@ -242,6 +268,7 @@ class Prepared:
         self.mean_weight = manifest.mean_weight
         self.fingerprint = manifest.fingerprint
         self.assumptions = manifest.assumptions
+        self.splitter, self.split_files = manifest.splitter, manifest.split_files
         self._list_bytes = {path.stem: path.stat().st_size for path in folder.glob("*.lists")}
 
     @classmethod

@@ -1,31 +1,51 @@
 """The files at a location, and a reader for each format."""
 
 import codecs
+import csv
 import glob
+import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Literal, Self
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.utils import glob_translate
-from pyarrow import csv, dataset, fs
+from pyarrow import csv as arrow_csv
+from pyarrow import dataset, fs
+from pyarrow import json as arrow_json
 
 from aefs_rec.config.data import FieldConfig, Format, Side
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells, RowError, fold, is_empty
+from aefs_rec.features.cells import Cells, RowError, fold, is_empty, matches, whole
 from aefs_rec.features.encoder import Dialect
-from aefs_rec.features.schema import MAX_LINE_BYTES
-from aefs_rec.features.vocabulary import LOW_BYTES, words_at_each_byte
 
+Select = Callable[[Sequence[str]], dict[str, int]]
+"""From the names of a file's columns to the positions of the wanted ones."""
+
+MAX_LINE_BYTES = 16 * 2**20
+_PIECE_BYTES = 12 * 2**20
+_BLOCK_BYTES = 2**20  # Arrow parses fastest when a block stays in the processor's cache.
+_PARQUET_VALUES = 2**21
+"""About how many values of a Parquet file are read at a time. A long one counts as several."""
+_MOST_CELL_LINES = 1000
+_TITLE_LINES = 50
+_ENCODE = (
+    "Save the file as UTF-8, or name its encoding (such as cp1252 or utf-16): with data.encoding "
+    "for training, and --encoding for scoring."
+)
+_EXPORT = "Its folder also holds superseded rows: export the table to plain Parquet files."
 _NOT_DATA = re.compile(r"/(\.|_|README)[^/=]*(/|$)")
 """Markers, checksums and unfinished output, as Spark and Hadoop leave them."""
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
@@ -98,6 +118,66 @@ def find_files(location: str) -> list[File]:
     return files
 
 
+def current_files(files: list[File]) -> list[File]:
+    """Without those that a Delta Lake table has superseded, which stay in its folder."""
+    system = files[0].system
+
+    def table_of(file: File) -> str:
+        return re.sub(r"(/[^/=]+=[^/]*)*/[^/]*$", "", file.path)
+
+    live: dict[str, set[str]] = {}
+    for table in {table_of(file) for file in files if file.below and file.extension == ".parquet"}:
+        marks = [
+            f"{table}/_delta_log",
+            f"{table}/.hoodie",
+            f"{table.removesuffix('/data')}/metadata",
+        ]
+        delta, hudi, iceberg = (
+            [info.path for info in system.get_file_info(fs.FileSelector(mark, True))]
+            if system.get_file_info(mark).type == fs.FileType.Directory
+            else []
+            for mark in marks
+        )
+        if hudi or any(path.endswith(".metadata.json") for path in iceberg):
+            raise UserError(f"{table} is a Hudi or Iceberg table. {_EXPORT}")
+        if delta:
+            live[table] = {f"{table}/{unquote(path)}" for path in _replay(system, sorted(delta))}
+    return [file for file in files if file.path in live.get(table_of(file), [file.path])]
+
+
+def _replay(system: fs.FileSystem, log: list[str]) -> set[str]:
+    """The files of a Delta Lake table: those of its last checkpoint, changed by later commits."""
+    checkpoints = [path for path in log if re.search(r"/\d{20}\.checkpoint.*\.parquet$", path)]
+    last = checkpoints[-1].rpartition(".checkpoint")[0] if checkpoints else ""
+    commits = [path for path in log if re.search(r"/\d{20}\.json$", path) and path[:-5] > last]
+    live: dict[str, dict] = {}
+    try:
+        if not checkpoints and int(commits[0][-25:-5]):
+            raise ValueError("its first commits are missing")
+        actions = []
+        for path in (path for path in checkpoints if path.startswith(last)):
+            actions += pq.read_table(path, filesystem=system).to_pylist()
+        for path in commits:
+            actions += map(json.loads, system.open_input_stream(path).read().splitlines())
+        for action in actions:
+            if action.get("sidecar") or "delta.columnMapping.physicalName" in str(
+                action.get("metaData")
+            ):
+                raise ValueError("it has sidecar files or renamed columns")
+            if added := action.get("add"):
+                live[added["path"]] = added
+            elif removed := action.get("remove"):
+                now = live.get(removed["path"], {})
+                if now and removed.get("deletionVector") == now.get("deletionVector"):
+                    del live[removed["path"]]
+        if not live or any(added.get("deletionVector") for added in live.values()):
+            raise ValueError("it has no files, or deletion vectors")
+    except (OSError, ValueError, LookupError, AttributeError) as error:
+        folder = PurePosixPath(log[0]).parent
+        raise UserError(f"Cannot use the Delta Lake log {folder}: {error}. {_EXPORT}") from None
+    return set(live)
+
+
 def check_not_input(out: Path, *locations: str | None) -> None:
     """Refuse a file or folder to write that is or holds an input, or would be read as one."""
     target = Path(os.path.realpath(out))
@@ -150,6 +230,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class RawFormat:
+    """A public click log: its columns, and the preprocessing customary for it."""
+
     columns: tuple[str, ...]
     """In file order."""
     label: str
@@ -198,250 +280,247 @@ RAW_FORMATS: dict[Format | None, RawFormat] = {
 }
 
 
-_SHORT_BLOCK_BYTES = 2**18  # With its intermediate arrays, it stays in the processor's cache.
+def read_parquet(file: File, select: Select | None) -> Iterator[Piece]:
+    with file.system.open_input_file(file.path) as stream:
+        # Without these two settings, Arrow holds whole row groups in memory.
+        parquet = pq.ParquetFile(
+            stream, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
+        )
+        names = stored = parquet.schema_arrow.names
+        if select:
+            wanted = select([*stored, *(key for key in file.partitions if key not in stored)])
+            names = [stored[at] for at in sorted(set(wanted.values())) if at < len(stored)]
+        if not parquet.metadata.num_rows:
+            return
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        group = next(group for group in groups if group.num_rows)
+        values = sum(group.column(at).num_values for at in range(group.num_columns))
+        rows = max(_PARQUET_VALUES * group.num_rows // max(values, group.total_byte_size // 16), 1)
+        for batch in parquet.iter_batches(min(rows, 2**18), columns=names, use_threads=False):
+            yield Piece(partial(pa.Table.from_batches, [batch]), batch.get_total_buffer_size())
 
 
-def read_short_cells(data: bytes, separator: str, names: Sequence[str]) -> pa.Table | None:
-    """None unless `data` is full rows of short, unquoted cells, each row ending in a line feed."""
-    if len(names) < 2 or not data.endswith(b"\n") or any(byte in data for byte in b'"\r\0'):
-        return None
-    blocks, start = [], 0
-    while start < len(data):
-        stop = data.find(b"\n", start + _SHORT_BLOCK_BYTES) + 1 or len(data)
-        block = data[start:stop]
-        codes = np.frombuffer(block, np.uint8)
-        line_ends = codes == ord("\n")
-        ends = np.flatnonzero(line_ends | (codes == ord(separator)))
-        starts = np.concatenate([[0], ends[:-1] + 1])
-        lengths = ends - starts
-        regular = len(ends) == np.count_nonzero(line_ends) * len(names)
-        if (
-            not (regular and line_ends[ends[len(names) - 1 :: len(names)]].all())
-            or lengths.max() > 8
-        ):
-            return None
-        words = words_at_each_byte(block)[starts]
-        words &= LOW_BYTES.take(lengths)
-        blocks.append(words.reshape(-1, len(names)).T.copy())
-        start = stop
-
-    columns = []
-    for parts in zip(*blocks, strict=True):
-        encoded = pa.array(np.concatenate(parts)).dictionary_encode()
-        text = pa.array(encoded.dictionary.to_numpy().view("S8")).cast(pa.string())
-        columns.append(pa.DictionaryArray.from_arrays(encoded.indices, text, safe=False))
-    return pa.table(columns, list(names))
+def _read_text(file: File, encoding: str, quoted: bool) -> Iterator[tuple[bytes, int]]:
+    """The file as UTF-8 in pieces of whole lines, each with the number of its first line."""
+    stream, line = file.system.open_input_stream(file.path, file.compression), 1
+    with io.TextIOWrapper(stream, encoding, "surrogateescape", newline="") as text:
+        while piece := text.read(_PIECE_BYTES):
+            rest = [text.readline(MAX_LINE_BYTES)]
+            too_long = len(rest[0]) == MAX_LINE_BYTES
+            # An odd quote may have opened a cell of several lines, which must stay in one piece.
+            quotes = (
+                piece.count('"') + rest[0].count('"') if quoted and '"' in piece + rest[0] else 0
+            )
+            while quotes % 2 and rest[-1] and len(rest) < _MOST_CELL_LINES:
+                rest.append(text.readline(MAX_LINE_BYTES))
+                quotes += rest[-1].count('"')
+            piece += "".join(rest)
+            try:
+                data = piece.encode()
+            except UnicodeError as error:
+                line += piece.count("\n", 0, error.args[2])
+                raise UserError(f"line {line} is not {encoding.upper()} text. {_ENCODE}") from None
+            lines = data.count(b"\n") or data.count(b"\r")
+            if too_long:
+                raise UserError(f"line {line + lines} is longer than {MAX_LINE_BYTES >> 20} MiB.")
+            yield data.removeprefix(codecs.BOM_UTF8), line
+            line += lines
 
 
-_SEPARATORS = (",", "\t", ";", "|")
-_BLOCK_BYTES = 2**20  # Arrow parses fastest when a block stays in the processor's cache.
-_LINE_END = rb"(?:\r\n?|\n)"
-_NOT_TEXT = (
-    "this is not UTF-8 text. If it is text, save it as UTF-8 or set data.encoding "
-    "(such as cp1252 or utf-16)."
-)
+def read_json_lines(file: File, encoding: str) -> Iterator[Piece]:
+    """A key that the first rows have is null wherever it is absent."""
+    first = None
+    for data, line in _read_text(file, encoding, quoted=False):
+        load: Callable[[], pa.Table] = partial(
+            _parse_json, data, first.column_names if first else []
+        )
+        if first is None:
+            load = cache(load)
+        yield Piece(load, len(data), partial(_json_line, data, line))
+        with suppress(UserError, pa.ArrowException):  # The piece itself reports it, with its row.
+            first = first or load()
 
 
-class Syntax:
-    """Where cells and rows end, given that a quoted cell may hold separators and line breaks."""
+def _parse_json(data: bytes, names: list[str]) -> pa.Table:
+    def read(data: bytes, text: Sequence[str] = ()) -> pa.Table:
+        options = arrow_json.ParseOptions(
+            explicit_schema=pa.schema(dict.fromkeys(text, pa.string()))
+        )
+        whole = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        return arrow_json.read_json(pa.BufferReader(data), whole, options)
 
-    def __init__(self, separator: str) -> None:
-        # Arrow splits at one byte, so a longer separator is replaced by a control character.
-        self.written = separator
-        self.separator = separator if len(separator.encode()) == 1 else "\x1f"
-        self.quoting = self.separator == separator
-        mark = re.escape(self.separator.encode())
-        plain = rb"[^%b\r\n]*+" % mark
-        # Text after a closing quote is allowed on one line only. Across lines it is the sign of a
-        # stray quote, which would swallow the rows up to the next one.
-        quoted = rb'"(?:[^"]++|"")*+" *+(?=[%b\r\n])|"(?:[^"\r\n]++|"")*+"%b' % (mark, plain)
-        cell = rb'(?:%b|(?!")%b)' % (quoted, plain) if self.quoting else plain
-        row = rb"%b(?:%b%b)*+%b" % (cell, mark, cell, _LINE_END)
-        self._cell = re.compile(rb"(%b)(?:%b|%b)" % (cell, mark, _LINE_END))
-        self.row = re.compile(row)
-        self._rows = re.compile(rb"(?:%b)*+" % row)
+    if not data.strip():
+        return pa.table({})
+    try:
+        table = read(data)
+    except pa.ArrowInvalid as error:
+        for row, line in enumerate(filter(bytes.strip, data.splitlines())):
+            with suppress(ValueError, RecursionError):
+                if isinstance(json.loads(line), dict):
+                    continue
+            raise RowError(row, "not a JSON object. Save one object on each line.") from None
+        if found := re.search(r"Column\(/(.*)\) (changed .*) in row (\d+)", str(error)):
+            raise RowError(int(found[3]), f"column {found[1]!r} has {found[2]}.") from None
+        raise
+    if guessed := [field.name for field in table.schema if pa.types.is_timestamp(field.type)]:
+        table = read(data, guessed).select(table.column_names)
+    for name in names:
+        if name not in table.column_names:
+            table = table.append_column(name, pa.nulls(len(table)))
+    return table
 
-    def complete(self, data: bytes) -> int:
-        """The length of the whole rows at the start of `data`."""
-        if self.quoting and b'"' in data:
-            found = self._rows.match(data)
-            return found.end() if found else 0
-        return data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1
 
-    def cells(self, row: bytes) -> list[bytes]:
-        return self._cell.findall(self.normalise(row))
+def _json_line(data: bytes, first_line: int, row: int) -> int:
+    return [at for at, line in enumerate(data.splitlines(), first_line) if line.strip()][row]
 
-    def normalise(self, data: bytes) -> bytes:
-        if self.written == self.separator:
-            return data
-        return data.replace(self.written.encode(), self.separator.encode())
+
+def read_csv(file: File, dialect: Dialect, known: Sequence[str], labelled: bool) -> Iterator[Piece]:
+    """Every cell as text. The header is the line with the `known` names, the label's first."""
+    layout = None
+    for data, line in _read_text(file, dialect.encoding, len(dialect.separator or "") < 2):
+        if layout is None:
+            layout, header_lines = _find_header(data, dialect, known, labelled)
+            data, line = data[len(_first_lines(data, header_lines)) :], line + header_lines
+        if data.strip():
+            yield Piece(partial(layout.parse, data), len(data), partial(layout.line_of, data, line))
+    if layout is None:
+        raise UserError("the file is empty.")
 
 
 @dataclass(frozen=True)
-class Layout:
-    syntax: Syntax
-    names: Sequence[str]
-    skip_empty_rows: bool
+class _Layout:
+    separator: str
+    names: Sequence[str] = ()
+    skip_empty_rows: bool = True
     """Whether a line of separators only is a blank line, as it is to a spreadsheet."""
+    spaced: bool = False
+    """Whether a space follows each separator. Arrow would take a quote after it as text."""
+
+    @property
+    def _mark(self) -> str:
+        """Arrow splits at one byte, so a longer separator is replaced by a control character."""
+        return self.separator if len(self.separator.encode()) == 1 else "\x1f"
+
+    def _for_parsers(self, data: bytes) -> bytes:
+        separator, mark = self.separator.encode(), self._mark.encode()
+        data = data if separator == mark else data.replace(separator, mark)
+        return data.replace(mark + b' "', mark + b'"') if self.spaced else data
 
     def parse(self, data: bytes) -> pa.Table:
+        quoted = self._mark == self.separator and b'"' in data
+        positions = [str(position) for position in range(len(self.names))]
+
+        def read(block_bytes: int) -> pa.Table:
+            return arrow_csv.read_csv(
+                pa.BufferReader(self._for_parsers(data)),
+                arrow_csv.ReadOptions(
+                    use_threads=False, block_size=block_bytes, column_names=positions
+                ),
+                arrow_csv.ParseOptions(
+                    delimiter=self._mark,
+                    quote_char=quoted and '"',
+                    newlines_in_values=quoted,
+                    invalid_row_handler=lambda row: "error" if row.text.strip(' \t,;"') else "skip",
+                ),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(positions, pa.string())
+                ),
+            ).rename_columns(list(self.names))
+
         try:
-            table = self._read(data, _BLOCK_BYTES)
-            if not (self.skip_empty_rows and _has_empty_row(table)):
-                return table
+            # Small blocks are faster, but Arrow drops the \n of a quoted \r\n that spans two.
+            table = read(len(data) + 1 if quoted and b"\r" in data else _BLOCK_BYTES)
         except pa.ArrowInvalid:
-            pass
-        # Row by row, which is slow but finds the fault or the blank lines, and takes long lines.
-        rows = [self._checked(row, match[0]) for row, match in enumerate(self._rows(data))]
-        return self._read(b"".join(rows) or b"\n", len(data) + 1)
+            self._name_the_fault(data)
+            table = read(len(data) + 1)  # A line was longer than a block.
+        if quoted and len(table) < data.rstrip().count(b"\n") + 1:
+            swallowed = rf".*\n(.*{re.escape(self._mark)}){{{min(len(positions) - 1, 5)}}}.*"
+            if any(matches(whole(column), swallowed).any() for column in table.columns):
+                self._name_the_fault(data)
+        empty = np.full(len(table), self.skip_empty_rows or len(positions) == 1)
+        for column in table.columns:
+            if not empty.any():
+                return table
+            empty &= is_empty(pc.ascii_trim_whitespace(column))
+        return table.filter(~empty)
+
+    def records(self, data: bytes) -> Iterator[tuple[int, int, list[str] | None]]:
+        """Each row's first and last line, and its cells: None after a quote that does not close.
+
+        Arrow does not tell lines, so headers and faults are found with Python's reader.
+        """
+        quoting: Literal[0, 3] = (
+            csv.QUOTE_MINIMAL if self._mark == self.separator else csv.QUOTE_NONE
+        )
+        lines = io.StringIO(self._for_parsers(data).decode(errors="ignore"), "").readlines()
+        read = partial(csv.reader, delimiter=self._mark, quoting=quoting)
+        reader, done = read(lines, strict=True), 0
+        cells: list[str] | None
+        while done < len(lines):
+            try:
+                cells = next(reader)
+            except csv.Error:  # Within one line, text may follow a closing quote.
+                one_line = reader.line_num == done + 1
+                cells = next(read([re.sub(r"[^\W_]{99,}", "", lines[done])])) if one_line else None
+            emptied = self.skip_empty_rows or len(cells or ()) != len(self.names)
+            if cells is None or "".join(cells).strip() or not emptied:
+                yield done, reader.line_num, cells
+            done = reader.line_num
 
     def line_of(self, data: bytes, first_line: int, row: int) -> int:
-        match = next(islice(self._rows(data), row, None))
-        return first_line + _count_lines(data, match.start())
+        return first_line + next(islice(self.records(data), row, None), [row])[0]
 
-    def _rows(self, data: bytes) -> Iterator[re.Match[bytes]]:
-        separator = self.syntax.written.encode()
-        for match in self.syntax.row.finditer(data):
-            if self.skip_empty_rows:
-                blank = not match[0].replace(b'""', b"").strip(b" \t\r\n" + separator)
-            else:
-                blank = not match[0].strip() and separator not in match[0]
-            if not blank:
-                yield match
-
-    def _checked(self, row: int, text: bytes) -> bytes:
-        try:
-            text.decode()
-        except UnicodeDecodeError:
-            raise RowError(row, _NOT_TEXT) from None
-        count = len(self.syntax.cells(text))
-        if count != len(self.names):
-            hint = " Is there a title above the header?" if len(self.names) == 1 else ""
-            raise RowError(
-                row,
-                f"{count} cell(s) separated by {self.syntax.written!r}, "
-                f"but the file's first line has {len(self.names)}.{hint}",
-            )
-        return text
-
-    def _read(self, data: bytes, block_bytes: int) -> pa.Table:
-        data = self.syntax.normalise(data)
-        if (table := read_short_cells(data, self.syntax.separator, self.names)) is not None:
-            return table
-        positions = [str(position) for position in range(len(self.names))]
-        quoted = self.syntax.quoting and b'"' in data
-        if quoted and b"\r" in data:  # Arrow drops the \n of a quoted \r\n that spans two blocks.
-            block_bytes = len(data) + 1
-        table = csv.read_csv(
-            pa.BufferReader(data),
-            csv.ReadOptions(column_names=positions, use_threads=False, block_size=block_bytes),
-            csv.ParseOptions(
-                delimiter=self.syntax.separator,
-                quote_char=quoted and '"',
-                newlines_in_values=quoted,
-            ),
-            csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
-        )
-        return table.rename_columns(list(self.names))
+    def _name_the_fault(self, data: bytes) -> None:
+        for row, (_, _, cells) in enumerate(self.records(data)):
+            if cells is None:
+                raise RowError(row, "it opens a quote that does not close at a cell's end.")
+            if len(cells) != len(self.names):
+                raise RowError(
+                    row,
+                    f"{len(cells)} cell(s) separated by {self.separator!r}, "
+                    f"but there are {len(self.names)} columns.",
+                )
 
 
-def read_delimited(
-    file: File, dialect: Dialect, raw: RawFormat | None, labelled: bool
-) -> Iterator[Piece]:
-    """The file's rows. Its first line names the columns, unless it is in a `raw` format."""
-    layout, line, rest = None, 1, b""
-    with _open(file, dialect.encoding) as stream:
-        while True:
-            wanted = MAX_LINE_BYTES - len(rest)
-            fresh = stream.read(wanted)
-            data, ended = rest + fresh, len(fresh) < wanted
-            if ended and not data.endswith((b"\n", b"\r")):
-                data += b"\n"
-            start = 0
-            if layout is None:
-                layout, start = _read_header(data, dialect, raw, labelled)
-                line += _count_lines(data[:start])
-                data = data[start:]
-            end = layout.syntax.complete(data)
-            if end:
-                rows = data[:end]
-                yield Piece(partial(layout.parse, rows), end, partial(layout.line_of, rows, line))
-                line += _count_lines(data, end)
-            rest = data[end:]
-            if rest and (ended or not (end or start)):
-                raise _unended(line, rest)
-            if ended:
-                return
+def _first_lines(data: bytes, count: int) -> bytes:
+    return b"".join(line[0] for line in islice(re.finditer(rb"[^\r\n]*(\r\n?|\n|$)", data), count))
 
 
-def _open(file: File, encoding: str) -> pa.NativeFile:
-    stream = file.system.open_input_stream(file.path, file.compression)
-    if codecs.lookup(encoding).name == "utf-8":
-        return stream
-    return pa.transcoding_input_stream(stream, encoding, "utf-8")
-
-
-def _read_header(
-    data: bytes, dialect: Dialect, raw: RawFormat | None, labelled: bool
-) -> tuple[Layout, int]:
-    """The layout that the first line shows, and where the rows start."""
-    # Past a byte-order mark, blank lines and Excel's note of the separator.
-    found = re.match(rb"(?:\xef\xbb\xbf)?(?:(?:sep=.|[ \t,;]*+)[\r\n])*+", data)
-    start = found.end() if found else 0
-    if start == len(data):
-        raise UserError("the file is empty.")
-    first_line = re.sub(
-        rb'"[^"]*"', b"", re.split(rb"[\r\n]", data[start : start + 2**20], maxsplit=1)[0]
-    )
-    separator = dialect.separator or max(_SEPARATORS, key=lambda s: first_line.count(s.encode()))
-    syntax = Syntax(separator)
-    if b"\0" in first_line:
-        raise UserError(_NOT_TEXT)
-    if not (first := syntax.row.match(data, start)):
-        raise _unended(1 + _count_lines(data[:start]), data[start:])
-    try:
-        names = [_unquote(cell.decode()) for cell in syntax.cells(first[0])]
-    except UnicodeDecodeError:
-        raise UserError(_NOT_TEXT) from None
-    if raw is None or len(set(map(fold, names)) & set(map(fold, raw.columns))) > 1:
-        return Layout(syntax, names, labelled), first.end()
-    unlabelled = [name for name in raw.columns if name != raw.label]
-    if len(names) == len(raw.columns):
-        return Layout(syntax, raw.columns, labelled), start
-    if len(names) == len(unlabelled) and not labelled:
-        return Layout(syntax, unlabelled, labelled), start
-    hint = " Is it a file without labels?" if len(names) == len(unlabelled) else ""
-    raise UserError(
-        f"row 1 has {len(names)} cell(s), but the {dialect.format} format has "
-        f"{len(raw.columns)}.{hint}"
-    )
-
-
-def _unquote(name: str) -> str:
-    name = name.strip()
-    return name[1:-1].replace('""', '"').strip() if re.fullmatch(r'(?s)".*"', name) else name
-
-
-def _unended(line: int, rest: bytes) -> UserError:
-    if re.search(rb"[\r\n]", rest):
-        return UserError(
-            f"the row on line {line} opens a quote that does not close at a cell's end."
-        )
-    return UserError(f"line {line} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB.")
-
-
-def _count_lines(data: bytes, end: int | None = None) -> int:
-    codes = np.frombuffer(data, np.uint8)[:end]
-    return int(np.count_nonzero(codes == ord("\n")) or np.count_nonzero(codes == ord("\r")))
-
-
-def _has_empty_row(table: pa.Table) -> bool:
-    empty = np.ones(len(table), bool)
-    for column in table.columns:
-        empty &= is_empty(pc.ascii_trim_whitespace(column.cast(pa.string())))
-        if not empty.any():
-            return False
-    return True
+def _find_header(
+    data: bytes, dialect: Dialect, known: Sequence[str], labelled: bool
+) -> tuple[_Layout, int]:
+    """The layout, and how many lines come before the rows."""
+    if b"\0" in data[:2]:
+        raise UserError(f"line 1 is not {dialect.encoding.upper()} text. {_ENCODE}")
+    raw = RAW_FORMATS.get(dialect.format)
+    given = dialect.columns or (raw.columns if raw else ())
+    wanted, head = set(map(fold, (*known, *given))), _first_lines(data, _TITLE_LINES)
+    candidates = []
+    for separator in filter(None, (dialect.separator, ",", "\t", ";", "|")):
+        widest = 0
+        for first, last, cells in _Layout(separator).records(head):
+            names = [re.sub(r'^ +"(.*)" *$', r"\1", cell).strip() for cell in cells or ()]
+            found, width = len(wanted & set(map(fold, names))), sum(map(bool, names))
+            # The lines of a title have fewer cells than the header below them.
+            if width > widest and (found or not widest) and names[0] != "sep=":
+                spaced = len(names) > 1 and all(cell[:1] == " " for cell in (cells or ())[1:])
+                layout = _Layout(separator, names, labelled, spaced)
+                rank = found, separator == dialect.separator and width > 1, len(names)
+                candidates.append((rank, layout, first, last))
+            widest = max(widest, width)
+    if not candidates:
+        raise UserError("the file is empty." if not data.strip() else "it has no header.")
+    (found, *_), layout, first, last = max(candidates, key=lambda candidate: candidate[0])
+    if found > 1 or not given:
+        return layout, last
+    _, layout, first, _ = max(candidates, key=lambda one: (-one[2], *one[0][1:]))
+    unlabelled = [name for name in given if fold(name) != fold(raw.label if raw else known[0])]
+    for names in (list(given), unlabelled)[: 1 if labelled else 2]:
+        if len(names) == len(layout.names):
+            return replace(layout, names=names), first
+    source = "data.columns" if dialect.columns else f"the {dialect.format} format"
+    hint = " Is it a file without labels?" if len(layout.names) == len(unlabelled) else ""
+    raise UserError(f"row 1 has {len(layout.names)} cell(s), but {source} has {len(given)}.{hint}")
 
 
 SIDE_FILES = {
@@ -462,7 +541,7 @@ def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:
     years = pc.struct_field(pc.extract_regex(titles, r"\((?P<year>\d{4})\)\s*$"), "year")
     sides["movies.dat"] = sides["movies.dat"].append_column("year", years)
     dialect = Dialect("movielens", "::")
-    for piece in read_delimited(ratings, dialect, RAW_FORMATS["movielens"], labelled):
+    for piece in read_csv(ratings, dialect, (), labelled):
         yield Piece(partial(_join, piece, sides), piece.size, piece.line_of)
 
 
@@ -470,10 +549,8 @@ def _read_side(file: File, names: tuple[str, ...]) -> pa.Table:
     try:
         if not file.exists():
             raise UserError("no such file.")
-        dialect = Dialect("movielens", "::", "iso-8859-1")
-        pieces = read_delimited(file, dialect, RawFormat(names, "", (), 1), labelled=True)
-        text = pa.schema(dict.fromkeys(names, pa.string()))
-        table = pa.concat_tables(piece.load().select(names).cast(text) for piece in pieces)
+        pieces = read_csv(file, Dialect("csv", "::", "iso-8859-1", columns=names), names, True)
+        table = pa.concat_tables(piece.load().select(names) for piece in pieces)
     except (UserError, KeyError) as error:
         raise UserError(f"in {file.path}, {error}") from error
     keys = Cells.of(names[0], table[0])

@@ -2,30 +2,33 @@
 
 import logging
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, groupby, islice
-from typing import Self, TypeVar
+from itertools import chain, groupby, islice, zip_longest
+from typing import Self, TypeVar, get_args
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from aefs_rec.config.data import Format
+from aefs_rec.config.data import DataConfig, Format
 from aefs_rec.data.readers import (
-    RAW_FORMATS,
     SIDE_FILES,
     File,
     Piece,
+    Select,
+    current_files,
     find_files,
     find_ratings,
-    read_delimited,
+    read_csv,
+    read_json_lines,
     read_movielens,
+    read_parquet,
 )
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
@@ -52,14 +55,21 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield pending.popleft().result()
 
 
-Select = Callable[[Sequence[str]], dict[str, int]]
 _Part = tuple[File, Piece]
 
 _log = logging.getLogger(__name__)
-_PARQUET_VALUES = 2**21
-"""About how many values of a Parquet file are read at a time. A long one counts as several."""
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+}
+_SPLIT_NAMES = {
+    "train": r"train(ing)?",
+    "valid": r"val|valid|validation|dev|eval",
+    "test": r"test(ing)?|holdout",
+}
+_FEW_FILES = 8
 _JOINED_BYTES = 2**22
-"""Small files are joined up to this size, because each table has a cost for each column."""
+"""Many small files are joined up to this size, because each table has a cost for each column."""
 _READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
 
 
@@ -68,15 +78,24 @@ class Source:
     location: str
     files: list[File]
     dialect: Dialect
+    known: Sequence[str]
+    """Names of columns, which show where a header is. The label's is first."""
+    rows: dict[str, int] = field(default_factory=dict)
+    """Of each file, once it has been read."""
 
     @classmethod
-    def at(cls, location: str, dialect: Dialect) -> Self:
-        files = find_files(location)
+    def at(cls, location: str, dialect: Dialect, known: Sequence[str], whole: bool = False) -> Self:
+        """`whole` keeps the files that a table's log has superseded."""
+        try:
+            "".encode(dialect.encoding)
+        except LookupError:
+            raise UserError(f"{dialect.encoding!r} is not a text encoding.") from None
+        files = find_files(location) if whole else current_files(find_files(location))
         if dialect.format == "movielens":
             files = find_ratings(files)
-            if not files:
-                raise UserError(f"{location}: no ratings there. Name ratings.dat or its folder.")
-        source = cls(location, files, dialect)
+        if not files:
+            raise UserError(f"{location}: no current data files there.")
+        source = cls(location, files, dialect, known)
         for file in files:
             source.format_of(file)
         return source
@@ -84,16 +103,16 @@ class Source:
     def format_of(self, file: File) -> Format:
         """The extension wins over the format where the two cannot both be right."""
         given = self.dialect.format
-        if file.extension in (".parquet", ".parq", ".pq"):
-            return "parquet"
-        if file.extension in (".csv", ".tsv") and given in (None, "parquet", "movielens"):
+        if file.extension in _FORMATS:
+            return _FORMATS[file.extension]
+        if file.extension in (".csv", ".tsv") and given in (None, "parquet", "jsonl", "movielens"):
             return "csv"
         if file.extension in (".zip", ".tar", ".tgz", ".xz", ".7z"):
             raise UserError(f"{file.path}: unpack the archive first.")
         if given is None:
             raise UserError(
-                f"{file.path}: the extension does not tell the format. Set data.format to csv, "
-                f"parquet, {', '.join(map(str, RAW_FORMATS))}; or name the data files with a glob."
+                f"{file.path}: the extension does not tell the format. Set data.format to one of "
+                f"{', '.join(get_args(Format))}; or name the data files with a glob."
             )
         return given
 
@@ -103,36 +122,39 @@ class Source:
         return [file.identity() for file in self.files + sides if file.exists()]
 
     def map(
-        self, work: Callable[[pa.Table, File], R], *, labelled: bool, select: Select | None = None
+        self, work: Callable[[pa.Table], R], *, labelled: bool, select: Select | None = None
     ) -> Iterator[R]:
-        """Apply `work`, in threads, to each table and the file in which it starts.
+        """Apply `work`, in threads, to each table. `select` spares reading unwanted columns."""
 
-        `select` spares reading unwanted columns.
-        """
-
-        def apply(parts: list[_Part]) -> list[tuple[File, Piece, int, R | Exception | None]]:
-            file, piece = parts[0]
+        def apply(parts: list[_Part]) -> list[tuple[_Part, int, R | Exception | None]]:
+            """Each part with its rows. The first has the result for all."""
             try:
-                table = _load(parts)
-                return [(file, piece, len(table), work(table, file) if len(table) else None)]
+                tables = [_with_partitions(piece.load(), file) for file, piece in parts]
+                table = (
+                    pa.concat_tables(map(without_dictionaries, tables)) if parts[1:] else tables[0]
+                )
+                result = work(table) if len(table) else None
+                return list(zip_longest(parts, map(len, tables), [result]))
             except _READ_ERRORS as error:
                 if len(parts) == 1:
-                    return [(file, piece, 0, error)]
+                    return [(parts[0], 0, error)]
             # One of the files has a fault, or other columns than the rest.
             return [outcome for part in parts for outcome in apply([part])]
 
-        outcomes = map_in_order(apply, _small_files_together(self._pieces(labelled, select)))
-        current, before, total, logged = None, 0, 0, time.monotonic()
-        for file, piece, rows, result in chain.from_iterable(outcomes):
-            if file is not current:
-                current, before = file, 0
+        pieces = self._pieces(labelled, select)
+        many = len(self.files) > _FEW_FILES
+        runs = _small_files_together(pieces) if many else ([part] for part in pieces)
+        self.rows.update(dict.fromkeys((file.path for file in self.files), 0))
+        total, logged = 0, time.monotonic()
+        for (file, piece), rows, result in chain.from_iterable(map_in_order(apply, runs)):
             if isinstance(result, RowError):
                 line = f" (line {piece.line_of(result.row)})" if piece.line_of else ""
-                row = before + result.row + 1
+                row = self.rows[file.path] + result.row + 1
                 raise UserError(f"{file.path}, row {row}{line}: {result.problem}") from result
             if isinstance(result, Exception):
                 raise _in_file(file, result) from result
-            before, total = before + rows, total + rows
+            self.rows[file.path] += rows
+            total += rows
             if time.monotonic() - logged > 10:
                 _log.info("Read %s rows of %s", f"{total:,}", self.location)
                 logged = time.monotonic()
@@ -146,7 +168,7 @@ class Source:
     ) -> Iterator[R]:
         """Apply `then` to each clean batch."""
 
-        def work(table: pa.Table, _: File) -> tuple[set[int], R]:
+        def work(table: pa.Table) -> tuple[set[int], R]:
             batch = recipe.clean(table, purpose)
             labels = [] if purpose == "predict" else batch["label"].unique().to_pylist()
             return set(labels), then(batch)
@@ -166,16 +188,74 @@ class Source:
         for file in self.files:
             format = self.format_of(file)
             if format == "parquet":
-                pieces = _read_parquet(file, select)
+                pieces = read_parquet(file, select)
+            elif format == "jsonl":
+                pieces = read_json_lines(file, self.dialect.encoding)
             elif format == "movielens":
                 pieces = read_movielens(file, labelled)
             else:
-                pieces = read_delimited(file, self.dialect, RAW_FORMATS.get(format), labelled)
+                pieces = read_csv(file, replace(self.dialect, format=format), self.known, labelled)
             try:
                 for piece in pieces:
                     yield file, piece
             except _READ_ERRORS as error:
                 raise _in_file(file, error) from error
+
+
+def training_sources(config: DataConfig, as_given: bool = False) -> dict[str, Source]:
+    """The rows to train on and any held-out ones: those given, and those in files so named.
+
+    `as_given` takes every file at each path, and refuses no overlap.
+    """
+    if not config.path:
+        raise UserError("Set data.path to a file, folder or glob.")
+    separator = "\t" if config.separator == r"\t" else config.separator  # As shells pass a tab.
+    dialect = Dialect(config.format, separator, config.encoding, config.decimal, config.columns)
+    known = [config.label or "", *(name for one in config.fields for name in one.sources)]
+    paths = {"train": config.path, "valid": config.valid_path, "test": config.test_path}
+    sources = {split: Source.at(at, dialect, known, as_given) for split, at in paths.items() if at}
+    if not config.label:
+        raise UserError(f"Set data.label to the name of the label column of {config.path}.")
+    if as_given:
+        return sources
+    named = _splits_by_name(sources.pop("train"))
+    sources = {split: one for split in paths if (one := sources.get(split) or named.get(split))}
+    splits: dict[str, str] = {}
+    for split, source in sources.items():
+        for file in source.files:
+            if (other := splits.setdefault(os.path.realpath(file.path), split)) != split:
+                raise UserError(
+                    f"{file.path} is among both the {other} and the {split} files, so the test "
+                    "would flatter the model. Give each split files of its own, or leave out "
+                    f"data.{split}_path to have a share of data.path."
+                )
+    return sources
+
+
+def _splits_by_name(source: Source) -> dict[str, Source]:
+    groups: dict[str | None, list[File]] = {}
+    for file in source.files:
+        words = re.findall("[a-z]+", file.below.lower())
+        named = [
+            s for word in words for s, name in _SPLIT_NAMES.items() if re.fullmatch(name, word)
+        ]
+        groups.setdefault(named[-1] if named else None, []).append(file)
+    held_out = [file for split in ("valid", "test") for file in groups.get(split, [])]
+    starts = f"({_SPLIT_NAMES['valid']}|{_SPLIT_NAMES['test']})[^a-z]"
+    # In `group=test/` or `ab_test.csv` the word is chance, unless other files are `train`.
+    meant = "train" in groups or any(re.search(f"/{starts}", f.below.lower()) for f in held_out)
+    if len(groups) == 1 or not held_out or not meant:
+        return {"train": source}
+    if None in groups or "train" not in groups:
+        raise UserError(
+            f"{held_out[0].path} is named like held-out rows, but not every other file at "
+            f"{source.location} is named train, valid or test. Name the training files with "
+            "data.path, and the others with data.valid_path and data.test_path."
+        )
+    return {
+        str(split): Source(source.location, files, source.dialect, source.known)
+        for split, files in groups.items()
+    }
 
 
 def _small_files_together(parts: Iterator[_Part]) -> Iterator[list[_Part]]:
@@ -202,33 +282,8 @@ def _in_file(file: File, error: Exception) -> UserError:
     if isinstance(error, UserError):
         return UserError(f"{file.path}: {error}")
     if isinstance(error, UnicodeError):
-        return UserError(f"{file.path} is not in the encoding that data.encoding names: {error}")
+        return UserError(f"{file.path} is not in the encoding that was named: {error}")
     return UserError(f"{file.path} cannot be read: {str(error).strip()}")
-
-
-def _read_parquet(file: File, select: Select | None) -> Iterator[Piece]:
-    with file.system.open_input_file(file.path) as stream:
-        # Without these two settings, Arrow holds whole row groups in memory.
-        parquet = pq.ParquetFile(
-            stream, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
-        )
-        names = stored = parquet.schema_arrow.names
-        if select:
-            wanted = select([*stored, *(key for key in file.partitions if key not in stored)])
-            names = [stored[at] for at in sorted(set(wanted.values())) if at < len(stored)]
-        if not parquet.metadata.num_rows:
-            return
-        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-        group = next(group for group in groups if group.num_rows)
-        values = sum(group.column(at).num_values for at in range(group.num_columns))
-        rows = max(_PARQUET_VALUES * group.num_rows // max(values, group.total_byte_size // 16), 1)
-        for batch in parquet.iter_batches(min(rows, 2**18), columns=names, use_threads=False):
-            yield Piece(partial(pa.Table.from_batches, [batch]), batch.get_total_buffer_size())
-
-
-def _load(parts: list[_Part]) -> pa.Table:
-    tables = [_with_partitions(piece.load(), file) for file, piece in parts]
-    return pa.concat_tables(map(without_dictionaries, tables)) if len(tables) > 1 else tables[0]
 
 
 def _with_partitions(table: pa.Table, file: File) -> pa.Table:
@@ -240,28 +295,42 @@ def _with_partitions(table: pa.Table, file: File) -> pa.Table:
 
 
 def encode_files(
-    path: str, encoder: Encoder, *, labelled: bool, format: Format | None = None
+    path: str,
+    encoder: Encoder,
+    *,
+    labelled: bool,
+    format: Format | None = None,
+    encoding: str | None = None,
 ) -> Iterator[Block]:
     """Every row at `path`, in order. Unless `labelled`, any label column is left unread."""
     purpose: Purpose = "evaluate" if labelled else "predict"
-    return _source(path, encoder, format).clean(encoder.recipe, purpose, encoder.encode_clean)
+    return _source(path, encoder, format, encoding).clean(
+        encoder.recipe, purpose, encoder.encode_clean
+    )
 
 
 def encode_and_keep(
-    path: str, encoder: Encoder, keep: Sequence[str], format: Format | None = None
+    path: str,
+    encoder: Encoder,
+    keep: Sequence[str],
+    format: Format | None = None,
+    encoding: str | None = None,
 ) -> Iterator[tuple[Block, pa.Table]]:
     """Unlabelled blocks, each with the columns in `keep` as the file has them."""
 
     def select(names: Sequence[str]) -> dict[str, int]:
         return find_columns(names, keep) | encoder.recipe.find(names, "predict")
 
-    def work(table: pa.Table, file: File) -> tuple[Block, pa.Table]:
+    def work(table: pa.Table) -> tuple[Block, pa.Table]:
         kept = {name: table[at] for name, at in find_columns(table.column_names, keep).items()}
         return encoder.encode(table), pa.table(kept)
 
-    return _source(path, encoder, format).map(work, labelled=False, select=select)
+    return _source(path, encoder, format, encoding).map(work, labelled=False, select=select)
 
 
-def _source(path: str, encoder: Encoder, format: Format | None) -> Source:
+def _source(path: str, encoder: Encoder, format: Format | None, encoding: str | None) -> Source:
     dialect = encoder.recipe.dialect
-    return Source.at(path, replace(dialect, format=format or dialect.format))
+    dialect = replace(
+        dialect, format=format or dialect.format, encoding=encoding or dialect.encoding
+    )
+    return Source.at(path, dialect, encoder.recipe.columns)

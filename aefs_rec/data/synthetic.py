@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from aefs_rec.config.data import DataConfig
+from aefs_rec.config.data import DataConfig, FieldConfig, Kind
 from aefs_rec.data.prepare import SPLITS
 from aefs_rec.data.prepared import cached_files
 
@@ -113,8 +113,16 @@ class SyntheticLog:
         """Write the splits into `cache` unless they are there; returns `config` reading them."""
         recipe = repr(self).encode() + Path(__file__).read_bytes()
         train, valid, test = cached_files(cache, recipe, self._write_splits, _FILES)
+        kinds: dict[str, Kind] = dict.fromkeys(
+            [CONTEXT] * (self.contexts > 1) + self.names, "sparse"
+        )
+        kinds |= {name: "multi" for name, n in zip(self.names, self.lengths, strict=False) if n > 1}
+        fields = config.fields or tuple(
+            FieldConfig(name, kind, known_in_advance=True) for name, kind in kinds.items()
+        )
+        paths = {"path": train, "valid_path": valid, "test_path": test}
         return msgspec.structs.replace(
-            config, path=train, valid_path=valid, test_path=test, label=LABEL, format="parquet"
+            config, **paths, label=LABEL, format="parquet", fields=fields
         )
 
     def _write_splits(self, folder: Path) -> None:

@@ -182,7 +182,7 @@ def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
 
 def _write_catalogue(model: SavedModel, folder: Path, options: ExportOptions) -> CatalogueSize:
     columns = id_columns(model.encoder, options.user_column, options.item_column)
-    catalogue = collect(model.config.data, _data_of(model).rows, model.encoder, columns)
+    catalogue = collect(model.config.data, _data_of(model), model.encoder, columns)
     catalogue.save(folder)
     item_fields = [model.schema.names[at] for at in np.flatnonzero(catalogue.of_item)]
     return CatalogueSize(len(catalogue.users.ids), len(catalogue.items.ids), item_fields)

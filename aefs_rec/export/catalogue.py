@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig, FieldConfig, Side
-from aefs_rec.data.infer_config import open_source, with_format_defaults
-from aefs_rec.data.prepare import Splitter
+from aefs_rec.data.prepare import training_batches
+from aefs_rec.data.prepared import Prepared
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, concatenate
 from aefs_rec.features.cells import ITEM_NAMES, USER_NAMES, fold, is_empty
@@ -76,12 +76,12 @@ class _Last:
 
 
 def collect(
-    config: DataConfig, rows: dict[str, int], encoder: Encoder, columns: tuple[str, str]
+    config: DataConfig, data: Prepared, encoder: Encoder, columns: tuple[str, str]
 ) -> Catalogue:
-    """`rows` are the sizes of the splits. Rows without an item are passed over."""
+    """Rows without an item are passed over."""
     schema, of_item, pairs = encoder.schema, None, []
     sides: tuple[list[_Last], ...] = ([], [])
-    for batch in _training_rows(config, rows, encoder, columns):
+    for batch in _training_rows(config, data, encoder, columns):
         block = encoder.encode_clean(batch)
         ids = [batch[str(len(encoder.recipe.fields) + side)] for side in (0, 1)]
         keys = [hash_tokens(one.dictionary)[one.indices.to_numpy()] for one in ids]
@@ -114,26 +114,15 @@ def collect(
 
 
 def _training_rows(
-    config: DataConfig, rows: dict[str, int], encoder: Encoder, columns: tuple[str, str]
+    config: DataConfig, data: Prepared, encoder: Encoder, columns: tuple[str, str]
 ) -> Iterator[pa.RecordBatch]:
     """Clean batches in the files' order, with the user and the item as two more fields."""
-    config = with_format_defaults(config)
-    source = open_source(config, config.path)
     fields = (*encoder.recipe.fields, *map(FieldConfig, columns))
-
-    def numbered() -> Iterator[tuple[int, pa.RecordBatch]]:
-        first = 0
-        for batch in source.clean(replace(encoder.recipe, fields=fields), "train", lambda b: b):
-            yield first, batch
-            first += len(batch)
-
-    given = rows["valid"] * bool(config.valid_path) + rows["test"] * bool(config.test_path)
-    splitter = Splitter.plan(config, sum(rows.values()) - given, numbered())
-    for first, batch in numbered():
+    for batch in training_batches(config, data, replace(encoder.recipe, fields=fields)):
         items = batch[str(len(fields) - 1)]
         named = ~is_empty(items.dictionary)[items.indices.to_numpy()]
-        if (wanted := named & (splitter.assign(first, batch)[0] == 0)).any():
-            yield batch.filter(wanted)
+        if named.any():
+            yield batch.filter(named)
 
 
 def _item_fields(

@@ -1,4 +1,4 @@
-"""Columns found by name, and their cells as tokens, numbers, labels or times.
+"""Columns found by name, and their cells as tokens, numbers, times or labels.
 
 A value is the same whichever type or spelling a file gave it. Every rule runs on a column's
 distinct values, which are far fewer than its rows.
@@ -6,22 +6,100 @@ distinct values, which are far fewer than its rows.
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from difflib import get_close_matches
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 from numpy.typing import NDArray
 
+from aefs_rec.config.data import DateOrder
 from aefs_rec.errors import UserError
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.float64]
 
 USER_NAMES = ("user", "user_id", "userid", "uid")
 ITEM_NAMES = ("item", "item_id", "itemid")
 """Folded names by which a column of ids is recognised."""
+
+BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "1"], "1")
+BOOLEANS |= dict.fromkeys(["false", "f", "no", "n", "0"], "0")
+NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
+MISSING = (
+    r"|-|\?|na|n/a|<na>|-?nan|nat|null|none|unknown|missing|\\n"
+    r"|#(n/a|name\?|(div/0|value|ref|num|null|spill|calc|error)!)"
+)
+WITH_POINT = r"[+-]?(([1-9]\d{0,2}([,' ]\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
+WITH_COMMA = WITH_POINT.replace("[,", "[.").replace(r"\.", ",")
+ROUNDED = r"-?\d(([.,]\d{1,5})?e\+1[1-9]|[.,]\d{4,5}e\+(0[6-9]|10))|(?-i:\d[.,]\d{2,3}E\+\d\d)"
+"""A large number that a spreadsheet has cut to a few digits."""
+TIME = (
+    r"(?P<date>(\d{1,4}|[a-z]{3,9})[-/. ]+(\d{1,2}|[a-z]{3,9})[-/., ]+\d{1,4}|\d{8})"
+    r"([t ,]+(?P<clock>\d{1,2}:\d\d(:[\d.,]+)?( ?[ap]m)?))?"
+    r" ?(?P<zone>[+-]\d\d)?:?(?P<minutes>\d\d)? ?(z|utc|gmt)?"
+)
+_DURATION = (
+    r"(?P<sign>-)?p?((?P<d>\d+) ?d(ays?)?)?[ ,t+]*((?P<h>\d+)h ?)?((?P<m>\d+)m ?)?"
+    r"((?P<s>\d+\.?\d*)s)? ?(?P<half>[ap]m)?"
+)
+_DATE_FORMATS = [
+    *("%Y-%m-%d", "%Y%m%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y"),
+    *("%d-%b-%Y", "%d-%B-%Y", "%b-%d-%Y", "%B-%d-%Y", "%d-%b-%y"),
+]
+# The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
+_WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
+_EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
+_PLAIN = re.compile(r"(?!(?:true|false)$)[\w:/-]*", re.ASCII | re.IGNORECASE)
+_TYPEWRITER = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
+_WIDER = {
+    pa.null(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.binary_view(): pa.binary(),
+    pa.float16(): pa.float32(),
+}
+"""Types for which Arrow lacks functions that are needed here."""
+_NAN = pa.scalar("nan")
+
+
+class Spelling(Struct, frozen=True, omit_defaults=True):
+    """What a column held in training, which says how to read other spellings of its values."""
+
+    kind: Literal["boolean", "number", "time", "duration", "text", "list"] | None = None
+    width: int = 0
+    """Of ids that are padded with zeros."""
+    unit: str = ""
+    """Written after each number."""
+    date_order: DateOrder | None = None
+    marks: str = ""
+    """Characters that no value of a list held, and that can so be its separator."""
+
+    def keeps(self, value: object) -> bool:
+        """A quick test that a Python value's token is the one that it has with no spelling."""
+        text = str(value) if type(value) in (int, str) else None
+        if text is None or self.kind == "text":
+            return value is None or (text is not None and text.isascii())
+        if self.kind == "number" and text.isdecimal():
+            return len(text) >= self.width if self.width else text == str(int(text))
+        return self.kind == "boolean" and text in ("0", "1")
+
+
+AS_WRITTEN = Spelling()
+
+
+class RowError(UserError):
+    """A fault in one row of a table. The reader knows where that row is in its file."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(f"row {row + 1}: {problem}")
+        self.row, self.problem = row, problem
 
 
 def fold(name: str) -> str:
@@ -37,7 +115,7 @@ def name_some(names: Sequence[str], most: int = 12) -> str:
 def find_columns(
     names: Sequence[str], required: Sequence[str], optional: Sequence[str] = ()
 ) -> dict[str, int]:
-    """The position in `names` of each wanted column that is there."""
+    """The position in `names` of each wanted column that is there, whatever its case or spacing."""
     positions: dict[str, list[int]] = {}
     for position, name in enumerate(names):
         positions.setdefault(fold(name), []).append(position)
@@ -52,44 +130,18 @@ def find_columns(
         elif name in required:
             close = get_close_matches(name, [other for other in names if other not in required], 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            if not close and sum(not other.strip() for other in names) > 1:
-                hint = " The first line must name the columns: is there a title above them?"
+            if any(re.fullmatch(NUMBER, other) for other in names):
+                hint += " If the file has no header, name its columns in data.columns."
             raise UserError(f"no column {name!r}. The columns are: {name_some(names)}.{hint}")
     return found
 
 
-NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)"
-_SPREADSHEET_ERROR = r"#(n/a|name\?|(div/0|value|ref|num|null|spill|calc|error)!)"
-NO_NUMBER = rf"|na|n/a|<na>|-?nan|null|none|\\n|{_SPREADSHEET_ERROR}"
-# The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
-_WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
-_EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
-_PLAIN = re.compile(r"(?!(?:true|false)$)[\w:/-]*", re.ASCII | re.IGNORECASE)
-_WIDER = {
-    pa.null(): pa.string(),
-    pa.string_view(): pa.string(),
-    pa.binary_view(): pa.binary(),
-    pa.float16(): pa.float32(),
-}
-"""Types for which Arrow lacks functions that are needed here."""
-_NAN = pa.scalar("nan")
-_TRUE, _FALSE = pa.array(["true", "t", "yes", "y"]), pa.array(["false", "f", "no", "n"])
-
-
-class RowError(UserError):
-    """A fault in one row of a table. The reader knows where that row is in its file."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(f"row {row + 1}: {problem}")
-        self.row, self.problem = row, problem
-
-
-def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+def matches(text: pa.Array, pattern: str) -> Mask:
     found = pc.match_substring_regex(text, f"(?is)^(?:{pattern})$")
     return found.to_numpy(zero_copy_only=False)
 
 
-def is_empty(tokens: pa.Array) -> NDArray[np.bool_]:
+def is_empty(tokens: pa.Array) -> Mask:
     return pc.binary_length(tokens).to_numpy() == 0
 
 
@@ -124,18 +176,22 @@ class Cells:
     name: str
     values: pa.Array
     indices: NDArray[np.int32]
+    spelling: Spelling = AS_WRITTEN
 
     @classmethod
-    def of(cls, name: str, column: pa.Array | pa.ChunkedArray) -> Self:
+    def of(
+        cls, name: str, column: pa.Array | pa.ChunkedArray, spelling: Spelling = AS_WRITTEN
+    ) -> Self:
         if pa.types.is_nested(column.type):
             advice = 'give it kind = "multi"' if is_list(column.type) else "add it to data.ignore"
             raise UserError(f"column {name!r} holds {column.type}, not single values; {advice}.")
         if isinstance(column.type, pa.BaseExtensionType):
-            return cls.of(name, spelled_out(column))
+            column = spelled_out(column)
         if pa.types.is_dictionary(column.type):
             column = whole(column)
             if not column.null_count and len(column.dictionary) <= len(column):
-                return cls(name, column.dictionary, column.indices.to_numpy().astype(np.int32))
+                indices = column.indices.to_numpy().astype(np.int32)
+                return cls(name, column.dictionary, indices, spelling)
             column = column.dictionary_decode()
         if column.type in _WIDER:
             column = column.cast(_WIDER[column.type])
@@ -144,14 +200,19 @@ class Cells:
         encoded = pc.dictionary_encode(column if len(column) else whole(column), "encode")
         chunks = getattr(encoded, "chunks", [encoded])  # They share one dictionary.
         indices = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
-        return cls(name, chunks[-1].dictionary, indices)
+        return cls(name, chunks[-1].dictionary, indices, spelling)
 
-    def refuse(self, bad: NDArray[np.bool_], problem: str) -> None:
+    def refuse(self, bad: Mask, problem: str) -> None:
         """Raise at the first cell whose value is marked in `bad`."""
         if bad.any() and len(rows := np.flatnonzero(bad[self.indices])):
             value = self.values[self.indices[rows[0]]].as_py()
             shown = "nothing" if value in (None, "") else repr(value)[:80]
             raise RowError(int(rows[0]), f"column {self.name!r} holds {shown}, {problem}")
+
+    def spread(self, tokens: pa.Array) -> pa.DictionaryArray:
+        """One of `tokens` for each cell, given one for each value."""
+        narrow = self.indices.astype(np.min_scalar_type(len(tokens)))
+        return pa.DictionaryArray.from_arrays(narrow, tokens, safe=False)
 
     def text(self) -> pa.Array:
         """The values as trimmed text in one Unicode form, with null as the empty string."""
@@ -165,76 +226,174 @@ class Cells:
         text = text.fill_null("") if text.null_count else text
         if (ascii := pc.string_is_ascii(text)).false_count:
             # Not Arrow's NFC, whose result differs between its releases.
-            others = pc.invert(ascii)
-            composed = [unicodedata.normalize("NFC", v) for v in text.filter(others).to_pylist()]
-            text = pc.replace_with_mask(text, others, pa.array(composed, pa.string()))
+            text = _mapped(text, ~np.array(ascii), lambda one: unicodedata.normalize("NFC", one))
             text = pc.replace_substring(text, "\N{NO-BREAK SPACE}", " ")
             text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
         return pc.utf8_trim_whitespace(text)
 
     def tokens(self) -> pa.Array:
-        """The values as text, with one spelling for 7, 7.0 and 7e+00, and for true and TRUE."""
+        """The values as text, with one spelling for all the ways to write each."""
+        kind = self.spelling.kind
+        if kind in ("time", "duration"):
+            milliseconds = pa.array(np.round(self.numbers() * 1000), from_pandas=True)
+            typed = milliseconds.cast(pa.int64(), safe=False)
+            typed = typed.cast(pa.timestamp("ms")) if kind == "time" else typed
+            return Cells(self.name, typed, self.indices).text()
+        tokens = self._written_tokens()
+        if kind == "text":
+            return _mapped(tokens, ~matches(tokens, "[ -~]*"), lambda t: t.translate(_TYPEWRITER))
+        if kind == "boolean":
+            return _mapped(tokens, ~is_empty(tokens), lambda t: _word(t) or _number_token(t))
+        if kind == "number" and (self.spelling.width or not pa.types.is_integer(self.values.type)):
+            tokens = _mapped(tokens, ~matches(tokens, r"-?\d*"), _number_token)
+            self._check_digits(tokens)
+        return tokens
+
+    def _written_tokens(self) -> pa.Array:
+        """Whatever the column, 7, 7.0 and 7e+00 are one token, and so are true and TRUE."""
         if pa.types.is_floating(self.values.type):
-            return self._float_tokens()
+            numbers = self.values.to_numpy(zero_copy_only=False)
+            exact = np.abs(numbers) <= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
+            self._refuse_rounded(np.isfinite(numbers) & ~exact)
+            is_whole = exact & (numbers == np.floor(numbers))
+            integers = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
+            return pc.if_else(np.isnan(numbers), "", pc.if_else(is_whole, integers, self.text()))
         if _is_plain(self.values):
             return self.values
         text = self.text()
         if pa.types.is_integer(self.values.type):
             return text
-        odd = matches(text, f'{_WHOLE_FLOAT}|{_EXPONENT}|true|false|".*"')
+        odd = matches(text, f'{_WHOLE_FLOAT}|{_EXPONENT}|{ROUNDED}|true|false|".*"')
         if not odd.any():
             return text
-        respelled = pa.array([_respell(token) for token in text.filter(odd).to_pylist()])
-        text = pc.replace_with_mask(text, pa.array(odd), respelled.cast(pa.string()))
-        self._refuse_rounded(text.is_null().to_numpy(zero_copy_only=False))
-        return text.fill_null("")
+        tokens, rounded = _mapped(text, odd, _respell), matches(text, ROUNDED)
+        # Among floats that have all their digits, a short one is a round number.
+        rounded &= 2 * rounded.sum() >= matches(text, _EXPONENT).sum()
+        self._refuse_rounded(rounded | np.array(tokens.is_null()))
+        return tokens.fill_null("")
 
-    def _float_tokens(self) -> pa.Array:
-        numbers = self.values.to_numpy(zero_copy_only=False)
-        exact = np.abs(numbers) <= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
-        self._refuse_rounded(np.isfinite(numbers) & ~exact)
-        is_whole = exact & (numbers == np.floor(numbers))
-        integers = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
-        return pc.if_else(np.isnan(numbers), "", pc.if_else(is_whole, integers, self.text()))
-
-    def _refuse_rounded(self, rounded: NDArray[np.bool_]) -> None:
+    def _refuse_rounded(self, rounded: Mask) -> None:
         self.refuse(
             rounded,
-            "a float too large to be an exact id. Save the column as integers or text, "
-            "make it dense, or add it to data.ignore.",
+            "which was rounded: it is too large to be an exact id. Export the column again as "
+            "integers or text, make it dense, or add it to data.ignore.",
         )
 
-    def numbers(self, decimal: str = ".") -> NDArray[np.float64]:
-        """The values as numbers, with NaN for the missing ones."""
+    def _check_digits(self, tokens: pa.Array) -> None:
+        """A spreadsheet drops an id's leading zeros, and all its digits after the 15th."""
+        lengths, width = pc.binary_length(tokens).to_numpy(), self.spelling.width
+        padded, digits = matches(tokens, r"0\d+"), np.array(pc.ascii_is_decimal(tokens))
+        advice = "Export both files with the column as text."
+        if not padded.any():
+            problem = f"but the training ids have {width} digits: were leading zeros lost?"
+            self.refuse(digits & (lengths < width), f"{problem} {advice}")
+        elif not width and np.ptp(lengths[digits]) == 0:
+            self.refuse(padded, f"but the training ids have no leading zeros. {advice}")
+        if (long := digits & (lengths > 15)).sum() >= 10:
+            self._refuse_rounded(long & matches(tokens.filter(long), r"\d{15}0+").all())
+
+    def numbers(self, decimal: str | None = None, shown: str | None = None) -> Numbers:
+        """The values as numbers, with NaN for the missing ones. Times and durations are seconds.
+
+        The column's own decimal mark counts first, then the one `shown` by the other columns,
+        then the setting `decimal`.
+        """
         type = self.values.type
+        if self.spelling.kind in ("time", "duration"):
+            return self.times() if self.spelling.kind == "time" else self._durations()
         if pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type):
             return self.values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         text = self.text()
-        if decimal == "," and not pa.types.is_decimal(type):
-            self.refuse(matches(text, r".*\..*"), 'but data.decimal is ",".')
-            text = pc.replace_substring(text, ",", ".")
         # Counts, the usual case, are spared the cost of compiling patterns.
         digits = pc.ascii_is_decimal(text)
-        if digits.false_count == np.count_nonzero(is_empty(text)):
-            return pc.if_else(digits, text, _NAN).cast(pa.float64()).to_numpy()
-        known = matches(text, NUMBER)
-        if not known.all():
-            others = pc.utf8_lower(text.filter(~known))
-            words = pc.if_else(pc.is_in(others, _FALSE), "0", others)
-            words = pc.if_else(pc.is_in(others, _TRUE), "1", words)
-            text = pc.replace_with_mask(text, pa.array(~known), words)
-            known[~known] = matches(words, NUMBER)
-            bad = ~known
-            bad[bad] = ~matches(text.filter(bad), NO_NUMBER)
-            comma = bad.any() and matches(text.filter(bad), r"[+-]?\d+,\d+").any()
-            hint = ' If the comma is a decimal mark, set data.decimal = ",".' if comma else ""
-            self.refuse(bad, f"which is not a number.{hint}")
-        return pc.if_else(known, text, _NAN).cast(pa.float64()).to_numpy()
+        if digits.false_count == np.count_nonzero(is_empty(text)) or pa.types.is_decimal(type):
+            return pc.if_else(is_empty(text), _NAN, text).cast(pa.float64()).to_numpy()
+        missing, known = matches(text, MISSING), matches(text, NUMBER)
+        if (missing | known).all() and "," not in (decimal, shown):
+            return pc.if_else(known, text, _NAN).cast(pa.float64()).to_numpy()
 
-    def spread(self, tokens: pa.Array) -> pa.DictionaryArray:
-        """One of `tokens` for each cell, given one for each value."""
-        narrow = self.indices.astype(np.min_scalar_type(len(tokens)))
-        return pa.DictionaryArray.from_arrays(narrow, tokens, safe=False)
+        bare = bare_numbers(pc.if_else(missing, "0", text), self.spelling.unit)
+        mark = _decimal_mark(bare) or shown
+        if not mark and decimal != ".":
+            self.refuse(
+                matches(bare, r"[+-]?[1-9]\d{0,2}" + (r"\.\d{3}" if decimal else r",\d{3}")),
+                'whose last digits may be decimals or thousands. Set data.decimal to "." or ",".',
+            )
+        mark = mark or decimal or "."
+        readable = matches(bare, WITH_POINT if mark == "." else WITH_COMMA)
+        self.refuse(~readable, "which is not a number like the column's others.")
+        bare = pc.replace_substring_regex(bare, "[,' ]" if mark == "." else "[.' ]", "")
+        numbers = pc.replace_substring(bare, ",", ".").cast(pa.float64()).to_numpy()
+        return np.where(missing, np.nan, numbers / np.where(matches(text, ".*%"), 100, 1))
+
+    def times(self, decimal: str | None = None) -> Numbers:
+        """Unix seconds, in UTC unless a zone is named. With no spelling, numbers stay numbers."""
+        if pa.types.is_timestamp(self.values.type) or pa.types.is_date(self.values.type):
+            return _in_seconds(self.values, pa.timestamp("us"))
+        text = self.text()
+        text = pc.if_else(missing := matches(text, MISSING), "", text)
+        if (missing | matches(text, rf"{NUMBER}|\d+,\d+")).all():
+            numbers = replace(self, spelling=AS_WRITTEN).numbers(decimal)
+            largest = np.abs(np.nan_to_num(numbers)).max(initial=1)
+            if self.spelling.kind != "time":
+                return numbers
+            if largest < 1e5:  # A spreadsheet counts days from the end of 1899.
+                return np.round((numbers - 25_569) * 86_400)
+            if not 19e6 < largest < 22e6:  # Else they are dates such as 20240331.
+                return numbers / 1000.0 ** max(np.ceil(np.log10(largest / 1e11) / 3), 0)
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                iso = pc.if_else(missing, None, text).cast(pa.timestamp("ns", zone))
+                return _in_seconds(iso, pa.timestamp("us", zone))
+        parts = _groups(text, TIME)
+        days = self._dates(parts["date"])
+        offset = np.abs(_or_zero(parts["zone"])) * 3600 + _or_zero(parts["minutes"]) * 60
+        offset *= np.where(matches(parts["zone"], "-.*"), -1, 1)
+        times = days + _clock_seconds(parts["clock"]) - offset
+        self.refuse(np.isnan(times) & ~missing, "which is not a time such as 2024-03-31 18:05.")
+        return times
+
+    def _dates(self, dates: pa.Array) -> Numbers:
+        """By the format that reads the most of them."""
+        distinct = Cells.of(self.name, dates)
+        written = [re.sub(r"[-/., ]+", "-", date) for date in distinct.values.to_pylist()]
+        readings = {one: np.array([_day(date, one) for date in written]) for one in _DATE_FORMATS}
+        order = self.spelling.date_order or ("dmy" if matches(dates, r".*\..*").any() else None)
+        best, second, *_ = sorted(
+            readings,
+            key=lambda one: (np.isnan(readings[one]).sum(), order is None or one[1] != order[0]),
+        )
+        if not order and np.isnan(readings[best]).sum() == np.isnan(readings[second]).sum():
+            self.refuse(
+                (np.abs(readings[best] - readings[second]) > 0)[distinct.indices],
+                'where the day or the month may be first. Set data.date_order to "dmy" or "mdy" '
+                "for training, or write dates such as 2024-03-31.",
+            )
+        return readings[best][distinct.indices]
+
+    def _durations(self) -> Numbers:
+        if pa.types.is_duration(self.values.type):
+            return _in_seconds(self.values, pa.duration("us"))
+        missing = matches(text := self.text(), MISSING)
+        seconds = np.where(missing, np.nan, np.round(_clock_seconds(text), 6))
+        self.refuse(np.isnan(seconds) & ~missing, "which is not a duration such as 1:05:30 or 90s.")
+        return seconds
+
+    def label_numbers(self, positive: str | None, decimal: str | None) -> Numbers:
+        """Under `positive`, 1 for that value and 0 for any other."""
+        if positive is not None:
+            tokens = pc.utf8_lower(self.tokens())
+            self.refuse(is_empty(tokens), "but every row needs a label.")
+            wanted = pc.utf8_lower(Cells.of("", pa.array([positive])).tokens())[0]
+            if positive.isdecimal() or not matches(tokens, "0|1").all():
+                return np.array(pc.equal(tokens, wanted), np.float64)
+        try:
+            numbers = self.numbers(decimal)
+        except RowError as error:
+            advice = "For labels in words, set data.positive to the positive one."
+            raise RowError(error.row, f"{error.problem} {advice}") from None
+        self.refuse(np.isnan(numbers), "but every row needs a label.")
+        return numbers
 
 
 def plain_token(value: object) -> str | None:
@@ -244,6 +403,39 @@ def plain_token(value: object) -> str | None:
     if type(value) is str and _PLAIN.fullmatch(value):
         return value
     return "" if value is None else None
+
+
+def bare_numbers(text: pa.Array, unit: str = "") -> pa.Array:
+    """Without currencies and units, with the sign in front, and with booleans as 1 and 0."""
+    text = _mapped(text, matches(text, "|".join(BOOLEANS)), _word)
+    for pattern, replacement in (
+        (rf" ?\p{{Sc}} ?|(\d) ?(%|{re.escape(unit) or '%'})$", r"\1"),
+        (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),
+        (r"[\x{202f}\x{2009}\x{2019}]", " "),
+    ):
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def shown_decimal_mark(columns: Iterable[Cells]) -> str | None:
+    """The mark on which a table's columns of numbers agree, if any of them has a comma."""
+    texts = [cells.text() for cells in columns if "string" in str(cells.values.type)]
+    if not any(pc.match_substring(text, ",").true_count for text in texts):
+        return None
+    marks = {_decimal_mark(bare_numbers(text)) for text in texts} - {None}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _decimal_mark(bare: pa.Array) -> str | None:
+    point, comma = matches(bare, WITH_POINT).sum(), matches(bare, WITH_COMMA).sum()
+    return None if point == comma else "." if point > comma else ","
+
+
+def _mapped(text: pa.Array, where: Mask, change: Callable[[str], str | None]) -> pa.Array:
+    if not where.any():
+        return text
+    changed = pa.array(map(change, text.filter(where).to_pylist()), pa.string())
+    return pc.replace_with_mask(text, pa.array(where), changed)
 
 
 def _is_plain(values: pa.Array) -> bool:
@@ -264,57 +456,54 @@ def _respell(token: str) -> str | None:
         return token.partition(".")[0]
     if token.isalpha():
         return token.lower()
-    number = float(token)
+    number = float(token.replace(",", "."))
     if abs(number) > 2**53:
         return None
     return str(int(number)) if number.is_integer() else token
 
 
-def read_label_numbers(cells: Cells, decimal: str) -> NDArray[np.float64]:
-    """A number for each distinct value."""
-    numbers = cells.numbers(decimal)
-    cells.refuse(np.isnan(numbers), "but every row needs a label.")
-    return numbers
+def _word(token: str) -> str | None:
+    return BOOLEANS.get(token.lower())
 
 
-def read_labels(cells: Cells, threshold: float | None, decimal: str) -> NDArray[np.int8]:
-    """1 for a positive row. A negative one keeps its 0 or -1, so that a mix can be refused."""
-    numbers = read_label_numbers(cells, decimal)
-    if threshold is not None:
-        return (numbers > threshold).astype(np.int8)[cells.indices]
-    cells.refuse(
-        ~np.isin(numbers, (-1, 0, 1)),
-        "but labels are 0/1, -1/1 or true/false. To count the numbers above some value "
-        "as positive, set data.label_threshold.",
-    )
-    return numbers[cells.indices].astype(np.int8)
+def _number_token(token: str) -> str:
+    if re.fullmatch(r"-?[1-9]\d{0,2}([,' ]\d{3})+", token):
+        return re.sub("[,' ]", "", token)
+    if re.fullmatch(r"(?i)[+-]?\d*[.,]?\d+(e[+-]?\d\d?)?", token):
+        return format(Decimal(token.replace(",", ".")).normalize(), "f")
+    return "" if re.fullmatch(MISSING, token, re.IGNORECASE) else token
 
 
-def read_weights(cells: Cells, decimal: str) -> NDArray[np.float32]:
-    numbers = cells.numbers(decimal)
-    cells.refuse(~((numbers >= 0) & (numbers <= 1e12)), "but a weight is from 0 to 1e12.")
-    return numbers[cells.indices].astype(np.float32)
+def _groups(text: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    """The named groups of a pattern, empty where it does not match."""
+    named_only = re.sub(r"\((?!\?)", "(?:", pattern)
+    found = pc.extract_regex(pc.utf8_lower(text), f"^{named_only}$")
+    return {key.name: pc.struct_field(found, key.name).fill_null("") for key in found.type}
 
 
-def read_times(cells: Cells, decimal: str) -> NDArray[np.float64]:
-    """Numbers as they are; dates and times as Unix seconds, in UTC unless they name a zone."""
-    type = cells.values.type
-    if pa.types.is_timestamp(type) or pa.types.is_date(type):
-        micros = cells.values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-        times = micros.to_numpy(zero_copy_only=False) / 1e6
-    elif matches(text := cells.text(), rf"{NUMBER}|\d+,\d+|").all():
-        times = cells.numbers(decimal)
-    else:
-        times = np.array([_seconds(value) for value in text.to_pylist()])
-    cells.refuse(
-        ~np.isfinite(times), "but a time is a number or an ISO date such as 2024-03-31 18:05."
-    )
-    return times[cells.indices]
+def _or_zero(text: pa.Array) -> Numbers:
+    return pc.if_else(is_empty(text), "0", text).cast(pa.float64()).to_numpy()
 
 
-def _seconds(text: str) -> float:
+def _in_seconds(values: pa.Array, microseconds: pa.DataType) -> Numbers:
+    counts = values.cast(microseconds, safe=False).cast(pa.int64())
+    return counts.to_numpy(zero_copy_only=False) / 1e6
+
+
+def _day(date: str, format: str) -> float:
     try:
-        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        return datetime.strptime(date, format).replace(tzinfo=UTC).timestamp()
     except ValueError:
-        return float(text) if text.isdecimal() else np.nan
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return np.nan
+
+
+def _clock_seconds(text: pa.Array) -> Numbers:
+    """Of `8:30 PM`, `1 days 02:00:05.5`, `PT1H5M` and `1h 5m`; NaN for other text."""
+    text = pc.replace_substring_regex(text, r"(\d):(\d\d):(\d\d)(?:[.,](\d+))?", r"\1h\2m\3.\4s")
+    text = pc.replace_substring_regex(text, r"(\d):(\d\d)", r"\1h\2m")
+    parts = _groups(text, _DURATION)
+    days, hours, minutes, seconds = (_or_zero(parts[unit]) for unit in "dhms")
+    hours = np.where(is_empty(parts["half"]), hours, hours % 12 + 12 * matches(parts["half"], "pm"))
+    clock, sign = hours * 3600 + minutes * 60 + seconds, np.where(is_empty(parts["sign"]), 1, -1)
+    total = np.where(days > 0, sign * days * 86_400 + clock, sign * clock)  # -1 days +23:00:00
+    return np.where(matches(text, _DURATION), total, np.nan)

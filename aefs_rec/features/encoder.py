@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal, Self
 
@@ -12,18 +13,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import FieldConfig, Format, Kind
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, interleave
 from aefs_rec.features.cells import (
+    AS_WRITTEN,
     Cells,
+    Spelling,
     find_columns,
     is_empty,
-    read_labels,
-    read_times,
-    read_weights,
+    shown_decimal_mark,
     whole,
 )
 from aefs_rec.features.multi_value import keep_values, list_lengths, list_places, read_lists
@@ -40,7 +42,8 @@ class Dialect(Struct, frozen=True):
     format: Format | None = None
     separator: str | None = None
     encoding: str = "utf-8"
-    decimal: str = "."
+    decimal: str | None = None
+    columns: tuple[str, ...] = ()
 
 
 class Recipe(Struct, frozen=True):
@@ -58,6 +61,13 @@ class Recipe(Struct, frozen=True):
     user: str | None = None
     time: str | None = None
     dialect: Dialect = Dialect()
+    positive: str | None = None
+    spellings: dict[str, Spelling] = {}
+    """By column. A column without one is read as written, as all were in format version 1."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.label, *(name for field in self.fields for name in field.sources)]
 
     def find(self, names: Sequence[str], purpose: Purpose) -> dict[str, int]:
         """The positions of the columns that `purpose` reads."""
@@ -67,45 +77,63 @@ class Recipe(Struct, frozen=True):
             "evaluate": ([self.label, self.user], [self.weight]),
             "predict": ([], []),
         }[purpose]
-        required += [name for field in self.fields for name in field.sources]
+        required += self.columns[1:]
         return find_columns(names, [n for n in required if n], [n for n in optional if n])
 
     def clean(self, table: pa.Table, purpose: Purpose) -> pa.RecordBatch:
         columns = {name: table[at] for name, at in self.find(table.column_names, purpose).items()}
         decimal = self.dialect.decimal
 
+        @cache
         def cells(name: str) -> Cells:
-            return Cells.of(name, columns[name])
+            return Cells.of(name, columns[name], self.spellings.get(name, AS_WRITTEN))
 
+        shown = shown_decimal_mark(cells(f.sources[0]) for f in self.fields if f.kind == "dense")
         clean: dict[str, np.ndarray | pa.Array] = {}
         if purpose != "predict":
-            clean["label"] = read_labels(cells(self.label), self.label_threshold, decimal)
+            clean["label"] = self._labels(cells(self.label))
             if self.weight in columns:
-                clean["weight"] = read_weights(cells(self.weight), decimal)
+                weights = cells(self.weight).numbers(decimal, shown)
+                outside = ~((weights >= 0) & (weights <= 1e12))
+                cells(self.weight).refuse(outside, "but a weight is from 0 to 1e12.")
+                clean["weight"] = weights[cells(self.weight).indices].astype(np.float32)
             elif self.weight:
                 clean["weight"] = np.ones(len(table), np.float32)
             if self.user:
                 users = cells(self.user)
                 clean["user"] = hash_tokens(users.tokens()).view(np.int64)[users.indices]
-        if purpose == "train" and self.time:
-            clean["time"] = read_times(cells(self.time), decimal)
+        if purpose == "train" and self.time:  # A row without a time counts as the earliest.
+            times = np.nan_to_num(cells(self.time).times(decimal), nan=-np.inf)
+            clean["time"] = times[cells(self.time).indices]
         for position, field in enumerate(self.fields):
             if field.kind == "multi":
-                clean[str(position)] = read_lists(field, [columns[n] for n in field.sources])
+                marks = self.spellings.get(field.sources[0], AS_WRITTEN).marks
+                column = read_lists(field, [columns[name] for name in field.sources], marks)
+            elif field.kind == "sparse":
+                column = (own := cells(field.sources[0])).spread(own.tokens())
             else:
-                clean[str(position)] = _read_single(field, cells(field.sources[0]), decimal)
+                numbers = (own := cells(field.sources[0])).numbers(decimal, shown)
+                bucketed = field.transform == "log_squared"
+                column = (
+                    own.spread(log_squared_tokens(numbers)) if bucketed else numbers[own.indices]
+                )
+            clean[str(position)] = column
         return pa.record_batch(clean)
 
+    def _labels(self, cells: Cells) -> NDArray[np.int8]:
+        """1 for a positive row. A negative one keeps its 0 or -1, so that a mix can be refused."""
+        numbers = cells.label_numbers(self.positive, self.dialect.decimal)
+        if self.label_threshold is not None:
+            return (numbers > self.label_threshold).astype(np.int8)[cells.indices]
+        cells.refuse(
+            ~np.isin(numbers, (-1, 0, 1)),
+            "but labels are 0/1, -1/1 or true/false. To count the numbers above some value "
+            "as positive, set data.label_threshold.",
+        )
+        return numbers[cells.indices].astype(np.int8)
 
-def _read_single(field: FieldConfig, cells: Cells, decimal: str) -> pa.Array:
-    if field.kind == "sparse":
-        return cells.spread(cells.tokens())
-    if field.transform == "log_squared":
-        return cells.spread(log_squared_tokens(cells.numbers(decimal)))
-    return pa.array(cells.numbers(decimal)[cells.indices])
 
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _COMBINER_POWERS = {"sum": 0.0, "sqrtn": -0.5, "mean": -1.0}
 
 
@@ -148,7 +176,7 @@ class Encoder:
         fields = tuple(field for field in parts if parts[field].intersection(names))
         used, tables = {field.name for field in fields}, {field.table_name for field in fields}
         return Encoder(
-            msgspec.structs.replace(self.recipe, fields=fields),
+            replace(self.recipe, fields=fields),
             {name: one for name, one in self.vocabularies.items() if name in tables},
             {name: one for name, one in self.transforms.items() if name in used},
             {name: count for name, count in self.slots.items() if name in used},
@@ -253,7 +281,7 @@ class Encoder:
         try:
             text = (Path(folder) / "encoder.json").read_bytes()
             version = msgspec.json.decode(text, type=_Version).version
-            if version != FORMAT_VERSION:
+            if version > FORMAT_VERSION:
                 raise ValueError(f"it has format {version}; this release reads {FORMAT_VERSION}")
             saved = msgspec.json.decode(text, type=_Saved)
             with pq.ParquetFile(Path(folder) / "vocabularies.parquet") as file:
@@ -265,7 +293,10 @@ class Encoder:
         vocabularies = {}
         for name, size in saved.vocabulary_sizes.items():
             vocabularies[name], tokens = Vocabulary(tokens[:size]), tokens[size:]
-        return cls(saved.recipe, vocabularies, saved.transforms, saved.slots, saved.dropped_slots)
+        recipe = saved.recipe
+        if version == 1 and recipe.dialect.decimal == ".":  # It was the default, not a choice.
+            recipe = replace(recipe, dialect=replace(recipe.dialect, decimal=None))
+        return cls(recipe, vocabularies, saved.transforms, saved.slots, saved.dropped_slots)
 
 
 def _check_schema(schema: Schema) -> None:

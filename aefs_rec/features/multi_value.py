@@ -15,10 +15,16 @@ from aefs_rec.features.block import ranges
 from aefs_rec.features.cells import Cells, RowError, find_columns, is_empty, is_list, matches, whole
 from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH
 
-BRACKETED = r"\[.*\]"
-"""How JSON, Python and NumPy write a list into a text cell."""
+SEPARATORS = "|^;, "
+"""Those that are looked for in a column of text, in this order."""
+OTHER_BRACKETS = r"\{[^{}]*\}|\(([^()]*,[^()]*)?\)"
+"""PostgreSQL's arrays, and Python's sets and tuples."""
 _BRACKETED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+)""")
-_NULLS = ("null", "None", "nan")
+_NULLS = ("null", "NULL", "None", "nan")
+_WORD = r"""[^\s,'"\\\[\]|]+"""
+_QUOTED_WORDS = rf"""(('{_WORD}'|"{_WORD}")[\s,]*)*"""
+_WORDS = rf"\[\s*({_WORD}((\s*,\s*{_WORD})*|(\s+{_WORD})*)|{_QUOTED_WORDS})\s*\]"
+_AS_SPACES = bytes.maketrans(b"[],'\"", b"     ")
 
 
 def list_lengths(lists: pa.Array) -> NDArray[np.int64]:
@@ -30,17 +36,22 @@ def list_places(lengths: NDArray) -> tuple[NDArray[np.int64], NDArray[np.int64]]
     return np.repeat(np.arange(len(lengths)), lengths), ranges(np.zeros_like(lengths), lengths)
 
 
-def join_lists(lists: pa.Array, text: pa.Array) -> pa.Array:
-    """Each list as one text with bars, given the text of the flattened values."""
-    return pc.binary_join(_lists_of(text, list_lengths(lists)), pa.scalar("|", text.type))
+def join_lists(lists: pa.Array, text: pa.Array, separator: str = "|") -> pa.Array:
+    """Each list as one text, given the text of the flattened values."""
+    return pc.binary_join(_lists_of(text, list_lengths(lists)), pa.scalar(separator, text.type))
 
 
 def _lists_of(values: pa.Array, lengths: NDArray) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
 
 
-def read_lists(field: FieldConfig, columns: Sequence[pa.ChunkedArray]) -> pa.LargeListArray:
-    """Each row's tokens without padding. Under `normal`, padding keeps its slot, as ""."""
+def read_lists(
+    field: FieldConfig, columns: Sequence[pa.ChunkedArray], marks: str = ""
+) -> pa.LargeListArray:
+    """Each row's tokens without padding. Under `normal`, padding keeps its slot, as "".
+
+    Text that lacks the field's separator is split at one of `marks`.
+    """
     if len(columns) > 1:
         slots = [Cells.of(*pair) for pair in zip(field.sources, columns, strict=True)]
         firsts = np.cumsum([0, *(len(slot.values) for slot in slots[:-1])], dtype=np.int32)
@@ -48,7 +59,7 @@ def read_lists(field: FieldConfig, columns: Sequence[pa.ChunkedArray]) -> pa.Lar
         indices = (np.stack([slot.indices for slot in slots], axis=1) + firsts).ravel()
         lengths = np.full(len(columns[0]), len(slots))
     else:
-        tokens, indices, lengths = _flatten(field, whole(columns[0]))
+        tokens, indices, lengths = _flatten(field, whole(columns[0]), marks)
 
     if field.padding is not None:
         padding = Cells.of(field.name, pa.array([field.padding])).tokens()[0]
@@ -76,7 +87,7 @@ def keep_values(
     return values[keep], np.diff(kept_before[np.cumsum(lengths)], prepend=0)
 
 
-def _flatten(field: FieldConfig, column: pa.Array) -> tuple[pa.Array, NDArray, NDArray]:
+def _flatten(field: FieldConfig, column: pa.Array, marks: str) -> tuple[pa.Array, NDArray, NDArray]:
     """Distinct tokens, an index into them for each value, and each row's length."""
     name = field.sources[0]
     if is_list(column.type):
@@ -84,7 +95,10 @@ def _flatten(field: FieldConfig, column: pa.Array) -> tuple[pa.Array, NDArray, N
     else:
         cells = Cells.of(name, column)
         floats = pa.types.is_floating(cells.values.type)
-        lists = _split_text(cells.tokens() if floats else cells.text(), field.separator or "|")
+        text = cells.tokens() if floats else cells.text()
+        shortened = matches(text, r"\[.* \.\.\.[ ,].*\]")
+        cells.refuse(shortened, "a list that was shortened when it was saved as text.")
+        lists = _split_text(text, field.separator or "|", marks)
         sizes = list_lengths(lists)
         distinct, lengths = Cells.of(name, lists.flatten()), sizes[cells.indices]
         positions = ranges((np.cumsum(sizes) - sizes)[cells.indices], lengths)
@@ -95,27 +109,45 @@ def _flatten(field: FieldConfig, column: pa.Array) -> tuple[pa.Array, NDArray, N
         raise RowError(int(list_places(lengths)[0][error.row]), error.problem) from None
 
 
-def _split_text(text: pa.Array, separator: str) -> pa.Array:
-    bracketed = matches(text, BRACKETED)
-    if bracketed.any():
-        # Rejoined by a control character, because an item may contain the separator.
-        joined = [
-            "\x1f".join(_items(cell[1:-1].replace("\n", " "), separator))
-            for cell in text.filter(bracketed).to_pylist()
-        ]
-        text = pc.replace_substring(text, separator, "\x1f")
-        text, separator = pc.replace_with_mask(text, pa.array(bracketed), pa.array(joined)), "\x1f"
-    return pc.split_pattern(text, separator)
+def _split_text(text: pa.Array, separator: str, marks: str) -> pa.Array:
+    if "{" in marks and (other := matches(text, OTHER_BRACKETS)).any():
+        text = pc.if_else(other, pc.replace_substring_regex(text, "(?s)^.(.*).$", r"[\1]"), text)
+    bracketed = matches(text, r"\[.*\]")
+    plain = text.filter(~bracketed)
+    usable = [separator, *(mark for mark in SEPARATORS if mark in marks)]
+    used = next((mark for mark in usable if pc.match_substring(plain, mark).true_count), separator)
+    if not bracketed.any():
+        return pc.split_pattern(text, used)
+
+    # The usual lists, of words with no nulls among them, are split without Python's help.
+    simple = matches(text, _WORDS)
+    odd = [*_NULLS, *([] if separator in "|, " else [re.escape(separator)])]
+    simple &= ~np.array(pc.match_substring_regex(text, "|".join(odd)))
+    if not (spaces_split := not marks or " " in marks):
+        simple &= ~matches(text, r"""[^,'"]* [^,'"]*""")
+    words = text.filter(simple)
+    spaced = pa.py_buffer(words.buffers()[2].to_pybytes().translate(_AS_SPACES))
+    words = pa.StringArray.from_buffers(len(words), words.buffers()[1], spaced)
+    others = [
+        _items(cell[1:-1].replace("\n", " "), separator, spaces_split)
+        for cell in text.filter(bracketed & ~simple).to_pylist()
+    ]
+    lists = [
+        pc.split_pattern(plain, used),
+        pc.ascii_split_whitespace(pc.ascii_trim_whitespace(words)),
+        pa.array(others, pa.list_(pa.string())),
+    ]
+    order = np.argsort(np.where(simple, 1, 2 * bracketed), kind="stable")
+    return pa.concat_arrays(lists).take(np.argsort(order))
 
 
-def _items(inside: str, separator: str) -> list[str]:
-    """The usual lists, without nulls or escapes, need no work on each item."""
+def _items(inside: str, separator: str, spaces_split: bool) -> list[str]:
+    """Of a list as JSON, Python, NumPy or Spark writes it."""
+    inside = re.sub(r"np\.\w+\(([^()]*)\)", r"\1", inside) if "np." in inside else inside
     quote = '"' if '"' in inside else "'"
     if quote not in inside:
-        inside = inside.replace(separator, ",")
-        items = inside.split(",") if "," in inside else inside.split()
-        if "n" not in inside:
-            return items
+        inside = inside.replace(separator, ",") if separator != " " else inside
+        items = inside.split(",") if "," in inside or not spaces_split else inside.split()
         return ["" if item.strip() in _NULLS else item for item in items]
     parts = inside.split(quote)
     if len(parts) % 2 and "\\" not in inside and not "".join(parts[::2]).strip(", "):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble
-from aefs_rec.features.cells import Cells, plain_token
+from aefs_rec.features.cells import AS_WRITTEN, Cells, Spelling, plain_token, shown_decimal_mark
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.transforms import log_squared_tokens
 from aefs_rec.features.vocabulary import hash_token, hash_tokens
@@ -45,7 +45,7 @@ class StackedEncoder:
         lists = [field for field in fields if field.kind == "multi"]
         self._lists = encoder.of_fields(lists) if lists else None
         self._singles = encoder.of_fields(singles).schema if singles else None
-        self._decimal = encoder.recipe.dialect.decimal
+        self._decimal, self._spellings = encoder.recipe.dialect.decimal, encoder.recipe.spellings
         self._find = lru_cache(64)(lambda names: encoder.recipe.find(names, "predict"))
 
         sparse = [field for field in singles if field.kind == "sparse"]
@@ -98,9 +98,16 @@ class StackedEncoder:
     def _encode_singles(self, columns: dict[str, Column], rows: int) -> Block:
         numbers = self._numbers(columns, rows)
         buckets = log_squared_tokens(numbers[: self._counts].ravel()) if self._counts else None
-        ids = self._ids_one_by_one(columns, rows, buckets) if rows <= FEW_ROWS else None
+        spelt = {
+            name: spelling
+            for name in self._token_columns
+            if (spelling := self._spellings.get(name)) and not _keeps(spelling, columns[name])
+        }
+        ids = (
+            self._ids_one_by_one(columns, rows, buckets) if rows <= FEW_ROWS and not spelt else None
+        )
         if ids is None:
-            keys = _read(columns, self._token_columns, rows, _hashes, np.uint64)
+            keys = _read(columns, self._token_columns, rows, _hashes, np.uint64, spelt)
             if buckets is not None:
                 keys = np.vstack([keys, hash_tokens(buckets).reshape(-1, rows)])
             pairs = zip(self._tables, keys, strict=True)
@@ -136,12 +143,27 @@ class StackedEncoder:
 
     def _numbers(self, columns: dict[str, Column], rows: int) -> NDArray[np.float64]:
         names = self._number_columns
-        if rows <= FEW_KEYS:
+        spelt = {name: self._spellings[name] for name in names if name in self._spellings}
+        if rows <= FEW_KEYS and not spelt:
             values = [value for name in names for value in _as_list(columns[name])]
             if all(value is None or type(value) in (int, float) for value in values):
                 with suppress(OverflowError):
                     return np.array(values, np.float64).reshape(-1, rows)
-        return _read(columns, names, rows, lambda cells: cells.numbers(self._decimal), np.float64)
+
+        def convert(cells: Cells) -> NDArray:
+            if not cells.name and shown_decimal_mark([cells]):
+                raise UserError("Each column has its own decimal mark.")
+            return cells.numbers(self._decimal)
+
+        return _read(columns, names, rows, convert, np.float64, spelt)
+
+
+def _keeps(spelling: Spelling, column: Column) -> bool:
+    if not isinstance(column, list) and pa.types.is_integer(column.type):
+        return spelling.kind in ("number", "boolean") and not spelling.width
+    return (isinstance(column, list) or len(column) <= FEW_KEYS) and all(
+        map(spelling.keeps, _as_list(column))
+    )
 
 
 def _hashes(cells: Cells) -> NDArray[np.uint64]:
@@ -149,21 +171,30 @@ def _hashes(cells: Cells) -> NDArray[np.uint64]:
 
 
 def _read(
-    columns: dict[str, Column], names: list[str], rows: int, convert: Convert, dtype: type
+    columns: dict[str, Column],
+    names: list[str],
+    rows: int,
+    convert: Convert,
+    dtype: type,
+    spelt: dict[str, Spelling],
 ) -> NDArray:
-    """[columns, rows]"""
+    """[columns, rows]. The columns in `spelt` have rules of their own, and are not stacked."""
     result: NDArray = np.empty((len(names), rows), dtype)
     groups: dict[str | None, list[int]] = defaultdict(list)
+    alone = [at for at, name in enumerate(names) if name in spelt]
     for at, name in enumerate(names):
-        column = columns[name]
-        groups[None if isinstance(column, list) else str(column.type)].append(at)
-    try:
-        for group in groups.values():
+        if name not in spelt:
+            column = columns[name]
+            groups[None if isinstance(column, list) else str(column.type)].append(at)
+    for group in groups.values():
+        try:
             stacked = _stack([columns[names[at]] for at in group])
-            result[group] = _convert("", stacked, convert).reshape(-1, rows)
-    except UserError:  # Once more by column, for a message that names the column and the row.
-        for at, name in enumerate(names):
-            result[at] = _convert(name, columns[name], convert)
+            result[group] = _convert("", stacked, convert, AS_WRITTEN).reshape(-1, rows)
+        except UserError:  # Once more by column, for a message that names the column and the row.
+            alone += group
+    for at in alone:
+        name = names[at]
+        result[at] = _convert(name, columns[name], convert, spelt.get(name, AS_WRITTEN))
     return result
 
 
@@ -176,13 +207,13 @@ def _stack(columns: list[Column]) -> Column:
     return pa.chunked_array(chunks)
 
 
-def _convert(name: str, column: Column, convert: Convert) -> NDArray:
+def _convert(name: str, column: Column, convert: Convert, spelling: Spelling) -> NDArray:
     result = None
     for places, array in _by_type(name, column):
         if len(array) > FEW_CELLS or array.type != pa.string():
-            cells = Cells.of(name, array)
+            cells = Cells.of(name, array, spelling)
         else:  # Removing duplicates would cost more than it saves.
-            cells = Cells(name, array, np.arange(len(array), dtype=np.int32))
+            cells = Cells(name, array, np.arange(len(array), dtype=np.int32), spelling)
         converted = convert(cells).take(cells.indices)
         result = converted if result is None else np.where(places, converted, result)
     assert result is not None

@@ -189,12 +189,13 @@ def score_files(
     path: str,
     format: Format | None = None,
     keep: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> Iterator[pa.Table]:
     """One row for each row at `path`, in order, starting with the columns in `keep`."""
     waiting: deque[pa.Table] = deque()
 
     def blocks() -> Iterator[Block]:
-        for block, kept in encode_and_keep(path, encoder, keep, format):
+        for block, kept in encode_and_keep(path, encoder, keep, format, encoding):
             if keep:
                 waiting.append(kept)
             yield block

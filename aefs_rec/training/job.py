@@ -21,7 +21,7 @@ from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder
+from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
@@ -51,19 +51,29 @@ def run_job(
 ) -> dict[str, Any]:
     """`train`, for a program that owns its process. `tuning` is entered once the data is ready."""
     with join_world(config.train.device, config.train.timeout) as world:
-        data = world.patiently(lambda: load_data(config.data, earlier_encoder(config, out)))
+        data = world.patiently(lambda: data_of_run(config, out))
         with tuning(world):
             return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
 
 
-def load_data(config: DataConfig, earlier: Encoder | None = None) -> Prepared:
+def data_of_run(config: Config, out: Path | str | None) -> Prepared:
+    """A run of format version 1 goes on with the fields and the split that it began with."""
+    # After a search, only the search's own run has all the fields.
+    folders = [RunFolder(path) for path in ((Path(out) / "search", Path(out)) if out else ())]
+    stored = next(filter(None, (one.version_1_recipe(config.data) for one in folders)), None)
+    return load_data(config.data, earlier_encoder(config, out), stored)
+
+
+def load_data(
+    config: DataConfig, earlier: Encoder | None = None, stored: Recipe | None = None
+) -> Prepared:
     """The user's data or, without a path, the built-in synthetic log."""
     if config.path is None:
         if config.format or config.label or config.valid_path or config.test_path:
             raise UserError("The data settings describe a file, but --data.path names none.")
         logger.info("No --data.path: using the built-in SYNTHETIC click log.")
         config = SyntheticLog().write(cache_folder(config), config)
-    return prepare(config, earlier)
+    return prepare(config, earlier, stored)
 
 
 def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:

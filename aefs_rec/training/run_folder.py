@@ -18,7 +18,7 @@ from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.readers import check_not_input
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder
+from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.metrics import UnknownCounter, UsualUnknown, sample
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
@@ -105,6 +105,17 @@ class RunFolder:
                         "Put the run's own back."
                     )
         return Encoder.load(self._encoder)
+
+    def version_1_recipe(self, data: DataConfig) -> Recipe | None:
+        """If this is a run of that format, with these data settings. Its files may have moved."""
+        if not (self.is_run() and self._config.exists()) or self.identity().format_version > 1:
+            return None
+        stored = load_config(self._config).data
+        free = {"path", "valid_path", "test_path", "cache", "decimal"}
+        same = all(
+            getattr(stored, k) == getattr(data, k) for k in set(data.__struct_fields__) - free
+        )
+        return self.encoder().recipe if same else None
 
     def best_step(self) -> int:
         if not (steps := saved_steps(self.models)):

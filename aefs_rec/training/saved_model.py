@@ -20,7 +20,7 @@ from aefs_rec.serving.bundle import TableLayout
 from aefs_rec.serving.scorer import RowSource, Scorer
 from aefs_rec.training import checkpoint
 from aefs_rec.training.checkpoint import best_model_path, loading
-from aefs_rec.training.job import earlier_encoder, load_data
+from aefs_rec.training.job import data_of_run
 from aefs_rec.training.run_folder import RunFolder
 
 Ids = NDArray[np.int64]
@@ -44,7 +44,7 @@ class SavedModel:
     @cached_property
     def data(self) -> Prepared:
         """The run's own data, if its files are still there and unchanged."""
-        data = load_data(self.config.data, earlier_encoder(self.config, self.folder.path))
+        data = data_of_run(self.config, self.folder.path)
         if set(self.schema.names) < set(data.schema.names):  # A search dropped the others.
             data = FieldSubset(data, self.schema.names)
         if data.fingerprint != self.folder.identity().data_fingerprint:

@@ -100,7 +100,8 @@ def large(tmp_path_factory):
     """Large enough for pages of several rows, and a short last page."""
     folder = tmp_path_factory.mktemp("large")
     pq.write_table(numbered(30_001), folder / "rows.parquet")
-    return prepare_numbered(folder, test_path=str(folder / "rows.parquet"), valid_share=0.2)
+    pq.write_table(numbered(60_002)[30_001:], folder / "later.pq")
+    return prepare_numbered(folder, test_path=str(folder / "later.pq"), valid_share=0.2)
 
 
 @SEEDED
@@ -120,9 +121,8 @@ def test_sorted_input_is_mixed_and_each_epoch_has_other_batches(large):
         assert max(len(set(batch) & set(other)) for other in second) < 150
 
 
-def test_a_given_split_keeps_its_order_and_an_overlap_is_reported(large):
-    assert global_batches(large, "test", 40_000) == [list(range(30_001))]
-    assert any("test_path includes training files" in line for line in large.assumptions)
+def test_a_given_split_keeps_its_order(large):
+    assert global_batches(large, "test", 40_000) == [list(range(30_001, 60_002))]
 
 
 def test_the_positive_rate_is_weighted(large):

@@ -8,10 +8,11 @@ import pytest
 
 from aefs_rec.cli.training import init_command
 from aefs_rec.config.data import DataConfig, FieldConfig
-from aefs_rec.data import infer_config, source
+from aefs_rec.data import infer_config, readers
 from aefs_rec.data.infer_config import draft_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.errors import UserError
+from aefs_rec.features import vocabulary
 
 ODD_NAME = 'a "b"\n[c] = \\d'
 
@@ -71,8 +72,8 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
 
 def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(infer_config, "_SAMPLE_CELLS", 500)
-    monkeypatch.setattr(source, "_PARQUET_VALUES", 2**14)
-    monkeypatch.setattr(infer_config, "KEPT_VALUES", 2**13)
+    monkeypatch.setattr(readers, "_PARQUET_VALUES", 2**14)
+    monkeypatch.setattr(vocabulary, "KEPT_VALUES", 2**13)
     rng, row = np.random.default_rng(0), np.arange(80_000)
     # 15,000 members with four rows each, and 20,000 with one.
     member = rng.permutation(np.where(row < 60_000, row // 4, row))
@@ -87,7 +88,10 @@ def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monke
 
 
 def test_a_draft_says_why_a_column_of_decimals_is_sparse(write, log):
-    text = draft_config(DataConfig(str(write("log.csv", log + "1,001,free,a\n")), label="label"))
+    with pytest.raises(UserError, match=r"row 201.*'price' holds 'free'"):  # One is a slip.
+        draft_config(DataConfig(str(write("log.csv", log + "1,001,free,a\n")), label="label"))
+    often = log + "1,001,free,a\n0,001,free,a\n" * 10
+    text = draft_config(DataConfig(str(write("log.csv", often)), label="label"))
     assert "# 'price' has decimals but is sparse, because it holds 'free'." in text
 
 

@@ -101,9 +101,10 @@ def test_real_files(prepared, real, name, settings, rows, fields, unlabelled):
 
 def test_real_criteo_vocabularies_match_plain_python(prepared, write, real):
     with gzip.open(real / "criteo/train.txt.gz", "rt") as file:
-        lines = [next(file) for _ in range(5000)]
-    path = str(write("train.txt", "".join(lines)))
-    data = prepared(path, format="criteo", valid_path=path, test_path=path)
+        lines, valid, test = ([next(file) for _ in range(5000)] for _ in range(3))
+    for name, rows in (("train", lines), ("valid", valid), ("test", test)):
+        folder = write(f"log/{name}.txt", "".join(rows)).parent
+    data = prepared(folder, format="criteo")
     columns = list(zip(*(line.rstrip("\n").split("\t")[1:] for line in lines), strict=True))
     for name, cells in zip(data.schema.names, columns, strict=True):
         if name.startswith("I"):

@@ -86,7 +86,8 @@ def test_an_unwritable_cache_is_a_message(write):
 
 def test_fitting_sees_training_rows_only_and_new_users_stay_apart(prepared, write, log):
     held_out = write("new.csv", "label,user_id,price,city\n0,x,9,Rome\n1,y,99,Rome\n1,x,2.5,Rome\n")
-    paths = {"valid_path": str(held_out), "test_path": str(held_out)}
+    valid = write("valid.csv", "label,user_id,price,city\n0,y,8,Rome\n1,x,7,Rome\n")
+    paths = {"valid_path": str(valid), "test_path": str(held_out)}
     data = prepared(write("log.csv", log), user="user_id", min_count=1, **paths)
     (block,) = data.batches("test", 10)
     assert data.rows["train"] == 200
@@ -108,7 +109,7 @@ def test_a_split_by_time_keeps_equal_times_together(prepared, write):
 
 def test_parquet_and_csv_give_the_same_ids(prepared, tmp_path):
     columns = {
-        "label": [True, False, False, True] * 50,
+        "label": [True, False, False, True, False] * 40,
         "big": pd.array([2**63 + 1, 2**63, None, 5] * 50, "UInt64"),
         "code": ["007", "7", "07", None] * 50,
         "flag": [True, False] * 100,

@@ -38,24 +38,25 @@ def by_name(schema, block):
     ],
 )
 def test_a_subset_reads_and_encodes_its_fields_as_the_whole_does(tmp_path, names, columns):
-    random, file = np.random.default_rng(0), str(tmp_path / "log.parquet")
+    random = np.random.default_rng(0)
     table = pa.table(
-        {"click": random.integers(2, size=80), "item": random.integers(9, size=80)}
-        | {name: random.normal(size=80) for name in ("price", "age")}
+        {"click": random.integers(2, size=240), "item": random.integers(9, size=240)}
+        | {name: random.normal(size=240) for name in ("price", "age")}
         | {
-            name: [random.integers(9, size=length) for length in random.integers(5, size=80)]
+            name: [random.integers(9, size=length) for length in random.integers(5, size=240)]
             for name in ("top", "history", "tags")
         }
     )
-    pq.write_table(table, file)
-    whole = prepare(DataConfig(file, label="click", valid_path=file, test_path=file, fields=FIELDS))
+    for at, split in enumerate(("train", "valid", "test")):
+        pq.write_table(table[80 * at : 80 * at + 80], tmp_path / f"{split}.parquet")
+    whole = prepare(DataConfig(str(tmp_path / "*.parquet"), label="click", fields=FIELDS))
     subset = FieldSubset(whole, names)
     subset.encoder.save(tmp_path / "encoder")
     encoder = Encoder.load(tmp_path / "encoder")
     everything = by_name(whole.schema, next(whole.batches("test", 80)))
     expected = {key: slot for key, slot in everything.items() if key[1] in names}
     assert by_name(subset.schema, next(subset.batches("test", 80))) == expected
-    assert by_name(encoder.schema, encoder.encode(table.select(columns))) == expected
+    assert by_name(encoder.schema, encoder.encode(table[160:].select(columns))) == expected
     assert subset.schema.total_rows < whole.schema.total_rows
     assert subset.fingerprint != whole.fingerprint
 
@@ -64,7 +65,9 @@ def test_a_subset_reads_and_encodes_its_fields_as_the_whole_does(tmp_path, names
 def test_the_papers_counting_includes_the_held_out_rows(tmp_path, given):
     file, rows = str(tmp_path / "log.parquet"), np.arange(400)
     pq.write_table(pa.table({"click": rows % 2, "ad": rows // 4}), file)
-    splits = {"valid_path": file, "min_count": 8} if given else {"min_count": 4}
+    valid = str(tmp_path / "valid.parquet")
+    pq.write_table(pa.table({"click": rows % 3 == 0, "ad": rows // 4}), valid)
+    splits = {"valid_path": valid, "min_count": 8} if given else {"min_count": 4}
     sizes = [
         prepare(
             DataConfig(file, label="click", count_held_out=held_out, **splits)

@@ -27,13 +27,13 @@ SAVED_AS = {
 
 @pytest.fixture(params=[100, 2**20], ids=["many pieces", "one piece"])
 def pieces(request, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_LINE_BYTES", request.param)
+    monkeypatch.setattr(readers, "_PIECE_BYTES", request.param)
 
 
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_as_people_save_it_is_the_same_data(prepared, write, log, name, monkeypatch):
     clean = prepared(write("clean.csv", log))
-    monkeypatch.setattr(readers, "MAX_LINE_BYTES", 1001)
+    monkeypatch.setattr(readers, "_PIECE_BYTES", 1001)
     assert prepared(write("saved.csv", SAVED_AS[name](log))).fingerprint == clean.fingerprint
 
 
@@ -45,8 +45,7 @@ def test_settings_for_what_cannot_be_detected(prepared, write, log):
             prepared(path)
         assert prepared(path, encoding=encoding).fingerprint == clean
     path = write("comma.csv", log.replace(",", ";").replace(".", ","))
-    with pytest.raises(UserError, match=r"'price'.*data\.decimal"):
-        prepared(path)
+    assert prepared(path).fingerprint == clean
     assert prepared(path, decimal=",").fingerprint == clean
     assert prepared(write("LOG.CSV.GZ", gzip.compress(log.encode()))).fingerprint == clean
     assert prepared(write("wide.csv", log.replace(",", "::")), separator="::").fingerprint == clean
@@ -67,7 +66,7 @@ def test_small_files_are_joined_and_a_fault_still_names_its_own(prepared, write,
 
 
 def test_a_quoted_windows_line_break_survives_at_any_place(monkeypatch):
-    layout = readers.Layout(readers.Syntax(","), "ab", skip_empty_rows=True)
+    layout = readers._Layout(",", "ab")
     for block_bytes in range(20, 32):
         monkeypatch.setattr(readers, "_BLOCK_BYTES", block_bytes)
         assert layout.parse(b'1,"x\r\ny"\r\n' * 9)["b"].to_pylist() == ["x\r\ny"] * 9
@@ -88,7 +87,7 @@ def test_quoted_cells_hold_separators_and_line_breaks(prepared, write, log, piec
         (",001,0.5,a", r"row 201 \(line 203\): column 'label' holds nothing"),
         ("1,001,cheap,a", r"row 201 \(line 203\): column 'price' holds 'cheap'"),
         ("-1,001,0.5,a", "both -1 and 0"),
-        ('1,001,0.5,"a\n0,002,0.5,"b', "line 203 opens a quote"),
+        ('1,001,0.5,"a\n0,002,0.5,"b', r"row 201 \(line 203\): it opens a quote"),
     ],
 )
 def test_a_bad_row_is_named(prepared, write, log, pieces, row, message):
@@ -119,19 +118,14 @@ def test_kinds_are_judged_on_every_row(prepared, write, pieces):
     rows = [f"{n % 2},{n % 3},{n % 3},{n % 3},{n % 3}.0,[{n % 3}]\n" for n in range(200)]
     data = prepared(write("log.csv", "".join(["label,a,b,c,d,e\n", *rows, "1,0.5,x,2.0,NA,\n"])))
     kinds = {field.name: field.kind for field in data.schema.fields}
-    assert kinds == {"a": "dense", "b": "sparse", "c": "sparse", "d": "dense", "e": "multi"}
-    assert data.assumptions[0] == "Assumed sparse: b, c"
+    assert kinds == {"a": "dense", "b": "sparse", "c": "sparse", "d": "sparse", "e": "multi"}
+    assert data.assumptions[0] == "Assumed sparse: b, c, d"
 
 
-def test_doubtful_kinds_are_explained(prepared, write):
+def test_kinds_follow_the_values_and_the_names(prepared, write):
     rows = [f"{n % 2},{n % 3}.0,{n % 3}.0,${n % 3}.5,{n % 3}.5\n" for n in range(200)]
     data = prepared(write("log.csv", "".join(["label,ad_id,age,cost,x\n", *rows, "1,,,,1e9\n"])))
-    assert data.assumptions == [
-        "Assumed sparse: ad_id, cost",
-        "Assumed dense: age, x",
-        "'age' is dense but holds whole numbers only; ids should be sparse",
-        "'cost' has decimals but is sparse, because it holds '$0.5'",
-    ]
+    assert data.assumptions == ["Assumed sparse: ad_id", "Assumed dense: age, cost, x"]
 
 
 def test_prediction_scores_a_row_of_empty_cells_and_names_a_missing_column(prepared, write, log):

@@ -5,9 +5,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from aefs_rec.data.infer_config import survey_table
+from aefs_rec.config.data import DataConfig
+from aefs_rec.data.infer_config import Column
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells, find_columns, read_labels, read_times
+from aefs_rec.features.cells import Cells, find_columns
+from aefs_rec.features.encoder import Recipe
 
 
 def cells(values, type=None):
@@ -50,8 +52,8 @@ def test_an_id_rounded_to_a_float_is_refused(column):
 
 @pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"])
 def test_a_spreadsheets_error_is_a_missing_number(error):
-    (column,) = survey_table(pa.table({"price": ["1.5", error]}), False, ".", ())
-    assert column.kind == "dense"
+    column = Column("x", pa.array(["1.5", error]), None, DataConfig())
+    assert column.is_amount(np.array([True, False]))
     np.testing.assert_array_equal(cells(["1.5", error]).numbers(), [1.5, np.nan])
 
 
@@ -59,8 +61,9 @@ def test_numbers_in_text():
     numbers = cells([" 1.5", "+2", ".5e1", "", "N/A", "-inf", "1e999", "TRUE"]).numbers()
     np.testing.assert_array_equal(numbers, [1.5, 2, 5, np.nan, np.nan, -np.inf, np.inf, 1])
     assert cells(["1,5"]).numbers(",").tolist() == [1.5]
-    with pytest.raises(UserError, match=r"row 2.*'1,5'.*data\.decimal"):
-        cells(["1", "1,5"]).numbers()
+    assert cells(["1", "1,5"]).numbers().tolist() == [1, 1.5]
+    with pytest.raises(UserError, match=r"row 2.*'1,500'.*data\.decimal"):
+        cells(["1", "1,500"]).numbers()
     with pytest.raises(UserError, match=r"'1\.234'"):
         cells(["1.234"]).numbers(",")
 
@@ -70,7 +73,9 @@ def test_numbers_in_text():
     [([1, 0], None), ([1, -1], None), ([True, False], None), (["Yes", "0.0"], None), ([4, 3], 3)],
 )
 def test_labels(values, threshold):
-    assert (read_labels(cells(values), threshold, ".") > 0).tolist() == [True, False]
+    assert Recipe((), "y", threshold).clean(pa.table({"y": values}), "train")[
+        "label"
+    ].to_numpy().clip(0).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +83,7 @@ def test_labels(values, threshold):
     [[86400], ["86400"], ["1970-01-02"], ["1970-01-02T01:00:00+01:00"], [date(1970, 1, 2)]],
 )
 def test_times(values):
-    assert read_times(cells(values), ".").tolist() == [86400]
+    assert cells(values).times().tolist() == [86400]
 
 
 def test_columns_are_found_despite_case_and_spaces_but_never_ambiguously():

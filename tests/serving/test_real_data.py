@@ -11,10 +11,11 @@ from aefs_rec.data.readers import RAW_FORMATS
 from tests.harness import aefs
 
 
-def int8_bundle(path, format, folder):
+def int8_bundle(path, format, folder, *more):
     flags = ["--data.path", path, "--data.format", format, "--train.max-steps", 40]
     assert aefs("train", *flags, "--model.hidden", 16, "--out", folder / "run").returncode == 0
-    done = aefs("export", folder / "run", "--out", folder / "bundle", "--dtype", "int8", "--json")
+    options = ["--out", folder / "bundle", "--dtype", "int8", "--json", *more]
+    done = aefs("export", folder / "run", *options)
     change = json.loads(done.stdout)["change"]
     assert change["exported_auc"] == pytest.approx(change["trained_auc"], abs=5e-4)
     return folder / "bundle"
@@ -34,7 +35,7 @@ def test_criteo_rows_score_alike_from_a_file_and_from_dicts(real_data, tmp_path)
 
 def test_movielens_recommendations_leave_out_most_of_what_was_rated(real_data, tmp_path):
     ratings = real_data / "movielens-1m/ratings.dat"
-    predictor = Predictor(int8_bundle(ratings, "movielens", tmp_path))
+    predictor = Predictor(int8_bundle(ratings, "movielens", tmp_path, "--catalogue"))
     cells = [line.split("::") for line in ratings.read_text().splitlines()]
     user = cells[0][0]
     every, unseen = (

@@ -58,7 +58,7 @@ def test_only_training_rows_count_and_the_latest_gives_the_features(tmp_path):
     )
     config = DataConfig(str(tmp_path / "log.parquet"), label="click", time="day", fields=fields)
     data = prepare(config)
-    catalogue = collect(config, data.rows, data.encoder, ("user", "item"))
+    catalogue = collect(config, data, data.encoder, ("user", "item"))
     users = [int(user) for user in catalogue.users.ids.to_pylist()]
     assert catalogue.users.features.values[:, 0].tolist() == [76 + user for user in users]
     for user, seen in zip(

@@ -103,7 +103,7 @@ def slowly(config):
 
 
 def with_other_rows(config):
-    return msgspec.structs.replace(config, valid_path=config.test_path)
+    return msgspec.structs.replace(config, valid_path=config.test_path, test_path=config.valid_path)
 
 
 @pytest.mark.faults
