@@ -1,4 +1,4 @@
-"""Preparation of generated raw Criteo text against two pandas versions, and the reader alone.
+"""Preparation of generated Criteo text, against pandas, and of quoted CSV; and the reader alone.
 
 python -m benchmarks.preparation --rows 1000000 3000000 10000000
 """
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import tyro
 from tabulate import tabulate
@@ -49,6 +50,54 @@ def write_criteo(path: Path, rows: int) -> None:
                 text = pa.array(digits.view("S8").ravel(), mask=rng.random(count) < 0.1)
                 columns.append(text.cast(pa.string()))
             pyarrow.csv.write_csv(pa.table(columns, list(map(str, range(40)))), file, options)
+
+
+def write_quoted_csv(path: Path, rows: int) -> None:
+    """A shop's log as pandas would save it: 14 columns, with a time, prose and three lists.
+
+    The history has 0 to 40 item ids in brackets, the queries are Python's repr of 0 to 4 words,
+    and the 1 to 4 tags lie between bars.
+    """
+    rng = np.random.default_rng(0)
+
+    def ids(prefix: str, size: int, count: int) -> pa.Array:
+        ranks = pa.array(((size + 1) ** rng.random(count)).astype(np.int64)).cast(pa.string())
+        return pc.binary_join_element_wise(prefix, ranks, "")
+
+    def lists(prefix: str, size: int, lengths: np.ndarray, mark: str, ends: str = "") -> pa.Array:
+        values = pa.ListArray.from_arrays(
+            np.append(0, lengths.cumsum()), ids(prefix, size, lengths.sum())
+        )
+        half = len(ends) // 2
+        text = pc.binary_join_element_wise(
+            ends[:half], pc.binary_join(values, mark), ends[half:], ""
+        )
+        return pc.if_else(lengths > 0, text, "[]")
+
+    with path.open("wb") as file:
+        for start in range(0, rows, 100_000):
+            count = min(100_000, rows - start)
+            columns = {
+                "click": (rng.random(count) < 0.25).astype(np.int8),
+                "shown": pa.array(1_700_000_000 + start + np.arange(count), pa.timestamp("s")),
+                "user": ids("u", 10**6, count),
+                "item": ids("", 10**5, count),
+                **{name: ids(name, 300, count) for name in ("shop", "device", "page", "brand")},
+                "city": ids('Town, "Old" ', 5000, count),
+                "price": rng.lognormal(3, 1, count).round(2),
+                "views": rng.lognormal(3, 2, count).astype(np.int64),
+                "history": lists("", 10**5, rng.integers(41, size=count), ", ", "[]"),
+                "queries": lists("w", 10**4, rng.integers(5, size=count), "', '", "['']"),
+                "tags": lists("t", 200, rng.integers(1, 5, count), "|"),
+            }
+            options = pyarrow.csv.WriteOptions(include_header=not start)
+            pyarrow.csv.write_csv(pa.table(columns), file, options)
+
+
+def prepare_quoted_csv(path: Path) -> int:
+    """Without a config, so the time includes inferring one."""
+    config = DataConfig(path=str(path), label="click", cache=str(path.parent / "cache"))
+    return prepare(config).schema.total_rows
 
 
 def prepare_with_aefs(path: Path) -> int:
@@ -135,15 +184,17 @@ def main(
         steps: dict[str, Callable[[Path], int]] = {
             "prepare": prepare_with_aefs,
             "read": read_one_epoch,
+            "prepare quoted CSV": prepare_quoted_csv,
         }
         if count <= pandas_up_to:
             steps["pandas"] = partial(prepare_with_pandas, tuned=False)
             steps["tuned pandas"] = partial(prepare_with_pandas, tuned=True)
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            path = Path(folder) / "train.txt"
-            write_criteo(path, count)
+            criteo, quoted = Path(folder) / "train.txt", Path(folder) / "log.csv"
+            write_criteo(criteo, count)
+            write_quoted_csv(quoted, count)
             for name, step in steps.items():
-                taken = measure(step, path)
+                taken = measure(step, quoted if step is prepare_quoted_csv else criteo)
                 row = (
                     f"{count:,}",
                     name,

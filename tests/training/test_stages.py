@@ -71,6 +71,7 @@ def config_of(folder, method, model=None, train=None):
 def train_to_find(world, folder, many_ids):
     # A selector that alternates takes a tenth of the steps, so it needs many.
     many_steps = {"batch_size": 50, "epochs": 8}
+    ids = {"data": {"fields": [{"name": name} for name in ("shop", "age", "words", *PLANTED)]}}
     configs = {method: config_of(folder, method) for method in BY_FIELD} | {
         "autofield": config_of(
             folder, "autofield", {"search_epochs": 8}, {"batch_size": 100, "learning_rate": 0.01}
@@ -78,7 +79,10 @@ def train_to_find(world, folder, many_ids):
         "optfs": config_of(folder, "optfs", {"optfs_penalty": 0.01}),
         "mvfs": config_of(folder, "mvfs", train={"epochs": 5}),
         # The network can ignore a field by itself. AdaFS learns of those that it overfits.
-        **{method: config_of(many_ids, method, train=many_steps) for method in LATE[:2]},
+        **{
+            method: config_of(many_ids, method, train=many_steps).updated(ids)
+            for method in LATE[:2]
+        },
     }
     found = {}
     for method, config in configs.items():
