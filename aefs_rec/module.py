@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,8 +16,10 @@ from aefs_rec.backbones.layers import Parts
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.planner import JointTable, meta_collections
 from aefs_rec.distributed.store import Fetch, TableStore
+from aefs_rec.embedding.device_lookup import DeviceBatcher
 from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.embedding.layout import RowLayout
+from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.features.block import Block, ranges
 from aefs_rec.features.schema import MAX_TABLE_ROWS, Field, Schema
 from aefs_rec.model import Model
@@ -222,11 +224,13 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         return TableStore(self.tables, self.method.table_widths, dist.new_group(backend="gloo"))
 
     @cached_property
-    def _load(self) -> Loader:
-        """One thread sends every batch's ids, so a validation may interrupt a prefetched epoch."""
-        rows = self._store
-        batcher = HostBatcher(self._input.schema, rows.router.size, rows.router)
-        return Loader(batcher, rows.device, ahead=True)
+    def _load(self) -> Callable[[Iterator[Block]], Iterator[Loaded]]:
+        """One loader sends every batch's ids, so a validation may interrupt a prefetched epoch."""
+        schema, router, device = self._input.schema, self._store.router, self._store.device
+        batcher: Batcher = HostBatcher(schema, router.size, router)
+        if device.type != "cpu":  # the user's loop could not redo a step that overflowed
+            batcher = DeviceBatcher(schema, router, device, exact=True)
+        return partial(Loader(device, ahead=True), batcher=batcher)
 
 
 class _Embeddings(Adaptive):
@@ -265,6 +269,6 @@ def _update_in_backward(fetches: list[Fetch]) -> None:
             if gradient is not None
         ]
         for arrival in arrivals:
-            arrival()
+            arrival(None)
 
     handle = torch.autograd.graph.register_multi_grad_hook([one.rows for one in fetches], update)

@@ -33,7 +33,6 @@ from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method, summed_log_loss
-from aefs_rec.training.loader import map_tensors
 
 UNFUSED = {
     "rowwise-adagrad": RowWiseAdagrad,
@@ -237,7 +236,7 @@ class CachedStock(Stock):
 
 
 class EmptyBags:
-    """Our AEFS on stock lookups, the obvious way: a skipped field is an empty bag."""
+    """Our AEFS on stock lookups, the obvious way: a skipped field is an empty bag. CPU only."""
 
     def __init__(
         self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
@@ -258,7 +257,7 @@ class EmptyBags:
             batch, logits = self._forward(block)
             loss = summed_log_loss(logits, batch)
             loss.backward()
-            self.optimizer.reduce(loss.detach().view(1))
+            self.optimizer.reduce([])
             self.optimizer.step(self.method.clock.step)
             self.method.clock = replace(self.method.clock, step=self.method.clock.step + 1)
             yield
@@ -271,7 +270,7 @@ class EmptyBags:
 
     def _forward(self, block: Block):
         device, names = self.world.device, self.schema.names
-        batch = map_tensors(self.batcher(block), lambda tensor: tensor.to(device))
+        batch = self.batcher(block)
         features = StockBatch.of(self.schema, block, device).features.to(device)
         aux = self._look_up("aux", features)
         choice = self.method.choose(batch, aux)

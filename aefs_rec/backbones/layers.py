@@ -39,15 +39,16 @@ def dense(parts: Parts) -> Tensor:
     return torch.cat([part.dense() for part in parts], 2) if len(parts) > 1 else parts[0].dense()
 
 
-def pairwise_products(parts: Parts) -> Tensor:
-    """[samples]: the sum of the dot products of all pairs of fields, times a constant.
+def add_pair_products(logits: Tensor, parts: Parts) -> Tensor:
+    """[samples]: adds the sum of the dot products of all pairs of fields, times a constant.
 
     The constant only rescales the embeddings. Without it the sum's spread grows with the fields,
     and a table rate that suits 8 of them ruins a model of 39.
     """
-    doubled = [part.sum().square().sum(1) - part.square_sum() for part in parts]
-    pairs = math.comb(parts[0].fields, 2)
-    return torch.stack(doubled).sum(0) * (0.5 * FULL_PAIRS / max(pairs, FULL_PAIRS))
+    scale = FULL_PAIRS / max(math.comb(parts[0].fields, 2), FULL_PAIRS)
+    for part in parts:
+        logits = part.pair_products(scale, logits)
+    return logits
 
 
 class FieldLinear(nn.Module):
@@ -63,10 +64,11 @@ class FieldLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, parts: Parts) -> Tensor:
-        total = parts[0].linear(self.weights[0])
-        for index in range(1, len(parts)):
-            total += parts[index].linear(self.weights[index])
-        return total.add_(self.bias)
+        """[samples, outputs]"""
+        total: Tensor = self.bias
+        for part, weight in zip(parts, self.weights, strict=True):
+            total = part.linear(weight, total)
+        return total
 
 
 class BatchNorm(nn.Module):

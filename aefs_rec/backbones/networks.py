@@ -9,8 +9,8 @@ from aefs_rec.backbones.layers import (
     Parts,
     Shape,
     Tower,
+    add_pair_products,
     dense,
-    pairwise_products,
     xavier_linear,
 )
 from aefs_rec.config.model import ModelConfig
@@ -39,14 +39,14 @@ class FM(nn.Module):
         self.first_order = FieldLinear(shape, 1)
 
     def forward(self, parts: Parts) -> Tensor:
-        return self.first_order(parts).squeeze(1) + pairwise_products(parts)
+        return add_pair_products(self.first_order(parts).squeeze(1), parts)
 
 
 class DeepFM(MLP):
     """DeepFM (Guo et al., 2017), without a first-order term, as the AEFS authors use it."""
 
     def forward(self, parts: Parts) -> Tensor:
-        return super().forward(parts) + pairwise_products(parts)
+        return add_pair_products(super().forward(parts), parts)
 
 
 class DCN(nn.Module):

@@ -25,7 +25,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import write_json, write_whole
 from aefs_rec.training.evaluate import TrainedRun
-from aefs_rec.training.job import load_data, resolve, train_on
+from aefs_rec.training.job import load_data, resolve_in, train_on
 from aefs_rec.training.run_folder import RunFolder
 
 TIMED_BATCHES, TIMED_PASSES = 8, 3
@@ -41,7 +41,7 @@ class _Record(msgspec.Struct):
 
 def run_trial(world: World, config: Config, data: Prepared, root: Path, name: str) -> Trial:
     out = root / name
-    config, file = resolve(config, data.rows["train"], world.device), out / "trial.json"
+    config, file = resolve_in(out, config, data, world), out / "trial.json"
 
     folder = RunFolder(out, config.model.backbones)
 

@@ -8,7 +8,7 @@ from aefs_rec.config.section import Count, Positive, Rate, Section, Weight
 
 TableOptimizer = Literal["rowwise-adagrad", "adagrad", "sgd", "adam"]
 DeviceName = Literal["auto", "cpu", "cuda"]
-Precision = Literal["float32", "bfloat16"]
+Precision = Literal["float32", "tf32", "bfloat16"]
 Seed = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
@@ -16,7 +16,7 @@ class TrainConfig(Section, frozen=True):
     """Optimisation and its schedule."""
 
     batch_size: Positive | None = None
-    """Rows per step over all ranks. Without it, chosen from the number of training rows."""
+    """Rows per step over all ranks. Without it, chosen from the training rows and the ranks."""
     epochs: Positive = 10
     """Most passes over the training rows."""
     max_steps: Positive | None = None
@@ -53,9 +53,13 @@ class TrainConfig(Section, frozen=True):
     """exact prepares later batches meanwhile; stale also selects one step early."""
     device: DeviceName = "auto"
     """auto uses CUDA where there is a GPU."""
-    precision: Precision = "float32"
-    """Precision of the backbone's matrix products."""
-    wire_precision: Precision = "float32"
+    lookup: Literal["auto", "device"] = "auto"
+    """device gives CPU ranks the GPUs' lookup, with its fixed shapes. It is slower there."""
+    cuda_graph: bool = False
+    """Replay steady steps as a CUDA graph."""
+    precision: Precision | None = None
+    """Precision of the matrix products. Without it, tf32 on GPUs and float32 on CPUs."""
+    wire_precision: Literal["float32", "bfloat16"] = "float32"
     """Precision in which rows and their gradients cross between ranks."""
     trace_steps: Count = 0
     """Write a torch.profiler trace of this many steps, for each rank, into the run folder."""

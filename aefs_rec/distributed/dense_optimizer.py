@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.world import World
@@ -24,44 +24,79 @@ class DenseOptimizer:
     def __init__(self, module: nn.Module, config: TrainConfig, world: World) -> None:
         self._parameters = list(module.parameters())
         self._config, self._world = config, world
-        self._weights = nn.utils.parameters_to_vector(self._parameters).detach()
-        nn.utils.vector_to_parameters(self._weights, self._parameters)  # they become views of it
-        self._average = self._weights.clone()
-        self._buffer = self._weights.new_empty(0)
-        # Gradients are sums over the batch; this puts the settings on the usual scale of a mean.
-        rows = config.batch_size or 1
-        self._adam = torch.optim.Adam(
-            [self._weights],
-            lr=config.learning_rate,
-            eps=1e-8 * rows,
-            weight_decay=config.weight_decay * rows,
-            fused=True,
+        # Matrix products and fused kernels are fastest on weights that start at whole 16 bytes.
+        self._sizes = [weight.numel() for weight in self._parameters]
+        self._spans = [size + -size % 4 for size in self._sizes]
+        self._weights, self._average, *self._moments = (
+            torch.zeros(sum(self._spans), device=world.device) for _ in range(4)
         )
-        # Adam would create its state at the first step, too late for a checkpoint to load into.
-        self._adam.state[self._weights] = {
-            "step": self._weights.new_zeros(()),
-            "exp_avg": torch.zeros_like(self._weights),
-            "exp_avg_sq": torch.zeros_like(self._weights),
+        for weight, view in zip(self._parameters, self._unpadded(self._weights), strict=True):
+            weight.data = view.view_as(weight).copy_(weight.detach())
+        self._average.copy_(self._weights)
+        self._steps, self._zeros = (
+            self._weights.new_zeros(()),
+            self._weights.new_zeros(max(self._spans)),
+        )
+        self._no_gradient = [self._zeros[:span] for span in self._spans]
+        self._gaps = [[self._zeros[: -size % 4]] * (size % 4 > 0) for size in self._sizes]
+        self._gradient = self._weights.new_empty(0)
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy, without the padding between the weights."""
+        return {"step": self._steps.clone()} | {
+            name: torch.cat(self._unpadded(flat)) for name, flat in self._flat_state().items()
         }
 
-    def state(self) -> dict[str, Any]:
-        """In place, so that loading into it restores the optimizer."""
-        return {"average": self._average, **self._adam.state[self._weights]}
+    def load(self, state: dict[str, Tensor]) -> None:
+        self._steps.copy_(state["step"])
+        for name, flat in self._flat_state().items():
+            for view, values in zip(
+                self._unpadded(flat), state[name].split(self._sizes), strict=True
+            ):
+                view.copy_(values)
 
-    def reduce(self, figures: Tensor) -> list[float]:
-        """Sum the gradients over the ranks, and with them some figures, which are returned."""
-        pieces = [*(take_gradient(weight).reshape(-1) for weight in self._parameters), figures]
-        buffer = torch.cat(pieces, out=self._buffer.resize_(len(self._weights) + len(figures)))
+    def reduce(self, figures: list[Tensor]) -> Tensor:
+        """Sum the gradients over the ranks, and with them some figures, which are returned flat."""
+        pieces = []
+        for weight, none, gap in zip(self._parameters, self._no_gradient, self._gaps, strict=True):
+            pieces += [none] if weight.grad is None else [weight.grad.reshape(-1), *gap]
+            weight.grad = None
+        buffer = torch.cat([*pieces, *(one if one.dim() else one.view(1) for one in figures)])
         if self._world.size > 1:
             dist.all_reduce(buffer)
-        self._weights.grad, totals = buffer.split([len(self._weights), len(figures)])
-        return totals.tolist()
+        self._gradient = buffer[: len(self._weights)]
+        return buffer[len(self._weights) :]
 
-    def step(self, index: int) -> None:
-        self._adam.step()
-        if self._config.averaging:
-            # A young average forgets faster, or it would be mostly the initial weights.
-            self._average.lerp_(self._weights, 1 - min(self._config.averaging, index / (index + 9)))
+    def averaging_rate(self, index: int) -> float:
+        """A young average forgets faster, or it would be mostly the initial weights."""
+        return 1 - min(self._config.averaging, index / (index + 9))
+
+    def step(self, index: int, halted: Tensor | None = None) -> None:
+        """Nothing changes if `halted`, a float on the device, is 1."""
+        config, (mean, square) = self._config, self._moments
+        rows = config.batch_size or 1  # gradients are sums; this puts them on the scale of a mean
+        adam(
+            [self._weights], [self._gradient], [mean], [square], [], [self._steps],
+            fused=True, found_inf=halted, amsgrad=False, maximize=False, beta1=0.9, beta2=0.999,
+            lr=config.learning_rate, eps=1e-8 * rows, weight_decay=config.weight_decay * rows,
+        )  # fmt: skip
+        if config.averaging:
+            rate = self.averaging_rate(index)
+            self._average.lerp_(
+                self._weights, rate if halted is None else torch.rsub(halted, rate, alpha=rate)
+            )
+
+    def _flat_state(self) -> dict[str, Tensor]:
+        return {
+            "average": self._average,
+            "exp_avg": self._moments[0],
+            "exp_avg_sq": self._moments[1],
+        }
+
+    def _unpadded(self, flat: Tensor) -> list[Tensor]:
+        return [
+            span[:size] for span, size in zip(flat.split(self._spans), self._sizes, strict=True)
+        ]
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.planner import TABLE, SelectiveSharder, meta_collections, plan_tables
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.all_to_all import Owned, Request, Router
-from aefs_rec.embedding.inverse_index import offsets_of
+from aefs_rec.embedding.inverse_index import bag_sums
 from aefs_rec.embedding.layout import RowLayout, initial_rows
 
 BLOCK_ROWS = 1 << 14
@@ -33,16 +33,17 @@ class TableStore:
         widths: dict[str, int],
         loader_group: dist.ProcessGroup,
         wire_dtype: torch.dtype = torch.float32,
+        ignores_zeros: bool = False,
     ) -> None:
+        """`ignores_zeros` is whether the optimizer leaves a row alone if its gradient is zero."""
+        self._ignores_zeros = ignores_zeros
         self._collections, self.widths, self.wire_dtype = collections, widths, wire_dtype
         shards = collections["main"].module_sharding_plan[TABLE].sharding_spec.shards
         self.layout = RowLayout.of(sum(shard.shard_sizes[0] for shard in shards))
         self._first_place = shards[loader_group.rank()].shard_offsets[0]
         self.router = Router(loader_group, self.layout, shards[0].shard_sizes[0])
-
-    @property
-    def device(self) -> torch.device:
-        return self._shard("main").device
+        self.device = self._shard("main").device
+        self.zero = torch.zeros((), device=self.device)
 
     def __call__(self, name: str, lookup: Any) -> "Fetch":
         """Read this shard's parts of a lookup's bags, and start sending them. Collective."""
@@ -64,19 +65,29 @@ class TableStore:
         owned = (places >= 0) & (places < len(shard))
         shard[places[owned], column : column + values.shape[1]] = values[owned]
 
-    def read(self, name: str, owned: Owned) -> Tensor:
-        """[parts, stored width]. Its backward pass runs the fused optimizer."""
+    def read(self, name: str, request: Request) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """[parts, stored width], and what runs the fused optimizer on their gradient."""
+        owned, shard = request.owned, self._shard(name)
+        if not len(owned) or not len(shard):
+            return shard.new_zeros(len(owned), shard.shape[1]), lambda gradient: None
+        if torch.is_grad_enabled() and (self._ignores_zeros or not request.padded):
+            sums = self._look_up(name, owned)
+            return sums.detach(), sums.backward
+
+        def update_without_padding(gradient: Tensor) -> None:
+            (real,) = ((owned.rows < len(shard) - 1) | gradient.any(1)).nonzero(as_tuple=True)
+            if len(real):
+                self._look_up(name, Owned(owned.rows[real], None)).backward(gradient[real])
+
+        # Past FBGEMM, whose Adam counts each lookup as a step.
+        return bag_sums(shard, owned.rows, owned.offsets), update_without_padding
+
+    def _look_up(self, name: str, owned: Owned) -> Tensor:
         rows, count = owned.rows, len(owned)
-        if not count:
-            return self._shard(name)[:0]
-        sizes = owned.sizes
-        offsets = (
-            torch.arange(count + 1, device=rows.device) if sizes is None else offsets_of(sizes)
-        )
         bags = KeyedJaggedTensor(
             [TABLE],
             rows,
-            offsets=offsets.long(),
+            offsets=owned.offsets,
             stride=count,
             length_per_key=[len(rows)],
             offset_per_key=[0, len(rows)],
@@ -101,7 +112,13 @@ class TrainerStore(TableStore):
             init_data_parallel=False,
         )
         wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
-        super().__init__(self.sharded.module, widths, world.loader_group, wire_dtype)
+        super().__init__(
+            self.sharded.module,
+            widths,
+            world.loader_group,
+            wire_dtype,
+            config.table_optimizer != "adam",
+        )
         # A row's value follows from its id, and so not from the number of ranks.
         for name, initial in initial_rows(self.layout, widths, config).items():
             self.rewrite(name, lambda ids, _: torch.from_numpy(initial(ids)))  # noqa: B023
@@ -122,23 +139,28 @@ class Fetch:
 
     def __init__(self, store: TableStore, name: str, request: Request) -> None:
         self._store, self._request, self._width = store, request, store.widths[name]
-        self._owned = store.read(name, request.owned)
-        outgoing = self._owned.detach()[:, : self._width].to(store.wire_dtype).contiguous()
+        sums, self._apply = store.read(name, request)
+        self._padding = sums.shape[1] - self._width
+        outgoing = sums[:, : self._width].to(store.wire_dtype).contiguous()
         self._arrival = request.answer(outgoing)
 
     def __call__(self) -> Tensor:
         self.rows = self._arrival().requires_grad_(torch.is_grad_enabled())
         return self.rows
 
-    def send_gradient(self, gradient: Tensor) -> Callable[[], None]:
-        """Start sending the rows' gradient. The result waits, and runs the fused optimizer."""
-        arrival, owned = self._request.give_back(gradient.to(self._store.wire_dtype)), self._owned
+    def send_gradient(self, gradient: Tensor) -> Callable[[Tensor | None], None]:
+        """Start sending the rows' gradient. The result waits, and runs the fused optimizer.
 
-        def update() -> None:
+        Given a verdict that is false, it does so on zeros.
+        """
+        arrival = self._request.give_back(gradient.to(self._store.wire_dtype))
+
+        def update(applied: Tensor | None) -> None:
             incoming = arrival().float()
-            if padding := owned.shape[1] - self._width:
-                incoming = F.pad(incoming, (0, padding))
-            if len(owned):
-                owned.backward(incoming.contiguous())
+            if applied is not None:
+                incoming = incoming.where(applied, self._store.zero)
+            self._apply(
+                F.pad(incoming, (0, self._padding)) if self._padding else incoming.contiguous()
+            )
 
         return update

@@ -36,6 +36,16 @@ class Owned:
     """Rows of this rank's shard, by asking rank."""
     sizes: Tensor | None
     """The rows in each part. None is one each."""
+    known_offsets: Tensor | None = None
+
+    @property
+    def offsets(self) -> Tensor:
+        """[parts + 1]: where each part starts in `rows`."""
+        if self.known_offsets is not None:
+            return self.known_offsets
+        if self.sizes is None:
+            return torch.arange(len(self.rows) + 1, device=self.rows.device)
+        return offsets_of(self.sizes).long()
 
     @classmethod
     def of(cls, marked: NDArray[np.int32], parts: int) -> "Owned":
@@ -126,7 +136,9 @@ class Request:
     sent: list[int]
     """Parts, from and to each rank."""
     bytes_sent: int = 0
-    """Of ids, to other ranks, where the loader's thread sent them."""
+    """Of its ids, to other ranks."""
+    padded: bool = False
+    """Whether the shard's last row fills what the asking ranks did not need."""
 
     def keep(self, needed: Tensor) -> "Request":
         """The request for the bags in a mask. Owners hold the ids already, so only it travels."""

@@ -1,5 +1,6 @@
 """The lookup for CPUs: exact sizes, and vectors that are held once for each distinct row."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -36,6 +37,7 @@ class HostLookup:
     bag_ids: NDArray[np.int64] | None
     """For tables in this process. Sharded ones have had their `request` instead."""
     request: Request | None = None
+    capacity = math.inf
 
     @property
     def ids(self) -> NDArray[np.int64]:
@@ -74,6 +76,9 @@ class HostLookup:
         return DistinctVectors(
             bags, self.field_bags, self.pooling, self.slot_rows, self.slots, self.factors
         )
+
+    def tally(self) -> list[Tensor]:
+        return [torch.tensor([self.id_count, sum(self.field_rows)], dtype=torch.float32)]
 
     def rows_by_field(self) -> Tensor:
         return torch.tensor(self.field_rows)

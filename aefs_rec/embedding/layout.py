@@ -4,6 +4,7 @@ import math
 from typing import Self, TypeVar
 
 import numpy as np
+import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
@@ -35,15 +36,23 @@ class RowLayout(Struct, frozen=True):
         return cls(places, stride)
 
     def place_of(self, ids: Integers) -> Integers:
-        places = ids * self.stride
-        if isinstance(places, Tensor):
-            return places.remainder_(self.places)
-        places -= places // self.places * self.places  # NumPy vectorises division, not remainders
-        return places
+        return _remainder(ids * self.stride, self.places)
+
+    def id_of(self, places: Integers) -> Integers:
+        return _remainder(places * pow(self.stride, -1, self.places), self.places)
 
     def ids_at(self, first: int, count: int) -> NDArray[np.int64]:
         """Of consecutive places."""
-        return np.arange(first, first + count) * pow(self.stride, -1, self.places) % self.places
+        return self.id_of(np.arange(first, first + count))
+
+    def place_after(self, first_places: Tensor, offsets: Tensor) -> None:
+        """In place: from ids that count from those at `first_places`, to their own places."""
+        torch.remainder(first_places.add(offsets, alpha=self.stride), self.places, out=offsets)
+
+
+def _remainder(values: Integers, divisor: int) -> Integers:
+    values -= values // divisor * divisor  # NumPy vectorises division, but not remainders
+    return values
 
 
 class InitialRows(Struct, frozen=True):

@@ -32,8 +32,15 @@ class Lookup(Protocol):
         """[samples, fields, width], from [bags, width]."""
 
 
-class CostedLookup(Lookup, Protocol):
+class TrainingLookup(Lookup, Protocol):
     """A lookup for training, which also tells what it reads."""
+
+    @property
+    def capacity(self) -> float:
+        """It has overflowed unless it wants fewer bags than this of each owner."""
+
+    def tally(self) -> list[Tensor]:
+        """Floats that add up over the ranks: the ids, and then counts that sum to the rows read."""
 
     def rows_by_field(self) -> Tensor:
         """[fields]: the rows that the tables read for each."""
@@ -45,7 +52,7 @@ class CostedLookup(Lookup, Protocol):
 @dataclass(frozen=True)
 class Batch:
     lookup: Any
-    """The `Lookup` of all slots; in training, a `CostedLookup`."""
+    """The `Lookup` of all slots; in training, a `TrainingLookup`."""
     list_lengths: Tensor
     """[samples, list fields]"""
     digests: Tensor

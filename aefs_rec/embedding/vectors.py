@@ -1,7 +1,8 @@
 """One vector for each sample and field, behind the few operations that backbones need."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -17,20 +18,24 @@ FEW_SAMPLES = 48
 GATHER_COST = 8
 
 
+@cache
+def constant(make: Callable[[int], Tensor], count: int, device: torch.device) -> Tensor:
+    """`make(count)` without a launch. Copied from the host once, so any stream may read it."""
+    with torch.inference_mode(False):
+        return make(count).to(device)
+
+
 class Vectors(Protocol):
     """Stands for a [samples, fields, width] tensor."""
 
     @property
     def fields(self) -> int: ...
 
-    def linear(self, weight: Tensor) -> Tensor:
-        """[samples, outputs], by a [fields, width, outputs] weight."""
+    def linear(self, weight: Tensor, onto: Tensor) -> Tensor:
+        """[samples, outputs]: the product with a [fields, width, outputs] weight, added `onto`."""
 
-    def sum(self) -> Tensor:
-        """[samples, width]: the sum over the fields."""
-
-    def square_sum(self) -> Tensor:
-        """[samples]: the sum of all squares."""
+    def pair_products(self, scale: float, onto: Tensor) -> Tensor:
+        """[samples]: `scale` times the dot products of all pairs of fields, added `onto`."""
 
     def dense(self) -> Tensor:
         """The tensor itself."""
@@ -49,20 +54,39 @@ class DenseVectors:
     def fields(self) -> int:
         return self.values.shape[1]
 
-    def linear(self, weight: Tensor) -> Tensor:
-        return self.values.flatten(1) @ weight.flatten(0, 1)
+    def linear(self, weight: Tensor, onto: Tensor) -> Tensor:
+        return onto.addmm(self.values.flatten(1), weight.flatten(0, 1))
 
-    def sum(self) -> Tensor:
-        return self.values.sum(1)
-
-    def square_sum(self) -> Tensor:
-        return self.values.square().sum((1, 2))
+    def pair_products(self, scale: float, onto: Tensor) -> Tensor:
+        return _PairProducts.apply(self.values, scale, onto.to(self.values.dtype))
 
     def dense(self) -> Tensor:
         return self.values
 
     def scaled(self, gates: Tensor) -> "DenseVectors":
         return DenseVectors(self.values * gates.unsqueeze(2))
+
+
+class _PairProducts(torch.autograd.Function):
+    """Half of each vector's product with the sum of the others, which is also its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, scale: float, onto: Tensor) -> Tensor:
+        others = values.sum(1, keepdim=True) - values
+        ctx.save_for_backward(others)
+        ctx.scale, left, right = (
+            scale,
+            values.flatten(1).unsqueeze(1),
+            others.flatten(1).unsqueeze(2),
+        )
+        # With `out`, autocast leaves it in float32.
+        total = values.new_empty(values.shape[0], 1, 1)
+        return torch.baddbmm(onto[:, None, None], left, right, alpha=scale / 2, out=total).view(-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        (others,), zero = ctx.saved_tensors, constant(torch.zeros, 1, gradient.device)
+        return zero.addcmul(others, gradient[:, None, None], value=ctx.scale), None, gradient
 
 
 @dataclass(frozen=True)
@@ -87,24 +111,23 @@ class DistinctVectors:
     def rows(self) -> Tensor:
         return self.bags if self.pooling is None else self.pooling.sum(self.bags)
 
-    def linear(self, weight: Tensor) -> Tensor:
+    def linear(self, weight: Tensor, onto: Tensor) -> Tensor:
         if len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
-            return DenseVectors(self.dense()).linear(weight)
+            return DenseVectors(self.dense()).linear(weight, onto)
         # Lists of few distinct ids are cheaper to multiply before they are summed.
         spared = (sum(self.slot_rows) - len(self.bags)) * self.bags.shape[1]
         if self.pooling is not None and spared > GATHER_COST * len(self.pooling.row):
             projected = self.pooling.sum(project(self.bags, weight, self.field_bags))
         else:
             projected = project(self.rows, weight, self.slot_rows)
-        return self.slots.sum(projected, self.weights, self.fields)
+        return self.slots.sum(projected, self.weights, self.fields).add_(onto)
 
-    def sum(self) -> Tensor:
-        return self.slots.sum(self.rows, self.weights, self.fields)
-
-    def square_sum(self) -> Tensor:
+    def pair_products(self, scale: float, onto: Tensor) -> Tensor:
+        sums = self.slots.sum(self.rows, self.weights, self.fields)
         squares = self.rows.square().sum(1, keepdim=True)
         weights = None if self.weights is None else self.weights.square()
-        return self.slots.sum(squares, weights, self.fields).squeeze(1)
+        squares = self.slots.sum(squares, weights, self.fields).squeeze(1)
+        return onto.add(sums.square().sum(1) - squares, alpha=scale / 2)
 
     def dense(self) -> Tensor:
         vectors = self.slots.sum(self.rows, self.weights)

@@ -135,7 +135,7 @@ class Cluster:
 
 def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
     device = "cpu" if cluster.gpu_memory is None else "cuda"
-    config = resolve(config, data.rows["train"], torch.device(device))
+    config = resolve(config, data.rows["train"], torch.device(device), cluster.ranks)
     train, schema, size = config.train, data.schema, cluster.ranks
     assert train.batch_size is not None
     runtime = psutil.Process().memory_info().rss  # This process has loaded what a rank loads.

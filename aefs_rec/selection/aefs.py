@@ -1,6 +1,6 @@
 """AEFS: with our gain controller, and as published."""
 
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -47,8 +47,12 @@ class Adaptive(Static):
         assert aux is not None
         # Where the backbone trains the auxiliary rows, the controller only reads them.
         aux = aux.detach() if self.config.fill else aux
-        with torch.set_grad_enabled(self.measuring):
-            departures = self.controller(aux * INPUT_SCALE) * OUTPUT_SCALE
+        first, second = (cast(nn.Linear, self.controller[at]) for at in (1, 3))
+        with torch.set_grad_enabled(self.measuring):  # the products apply the scales for free
+            hidden = first.bias.addmm(aux.flatten(1), first.weight.T, alpha=INPUT_SCALE).relu_()
+            departures = second.bias.addmm(
+                hidden, second.weight.T, beta=OUTPUT_SCALE, alpha=OUTPUT_SCALE
+            )
         worth = self.mean_gain.log() + departures.detach()
         return Choice(self.draw(worth, batch, EXPLORATION), departures)
 

@@ -1,8 +1,10 @@
 """What every method is, and the simplest one: `none`, which looks up all fields."""
 
+import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 import torch
@@ -30,6 +32,16 @@ class Clock:
     steps_per_epoch: int = 1
     total_steps: int = 1
     seed: int = 0
+    held_salt: Tensor | None = None
+    """`salt` on the device, where a CUDA graph replays the step."""
+
+    @property
+    def salt(self) -> int | Tensor:
+        """An odd 64-bit number that is new at each step."""
+        if self.held_salt is not None:
+            return self.held_salt
+        digest = hashlib.blake2b(b"%d %d" % (self.seed, self.step), digest_size=8).digest()
+        return int.from_bytes(digest, signed=True) | 1
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,8 @@ class Method(nn.Module):
         super().__init__()
         self.config = config
         self.clock = Clock()
+        self.autocast = False
+        """Whether the backbone multiplies in bfloat16."""
         self.table_widths = {"main": config.dim} | ({"aux": config.aux_dim} if aux else {})
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
         self.backbone = build_backbone(config.backbone, Shape(len(schema), widths), config)
@@ -86,6 +100,20 @@ class Method(nn.Module):
         """The part, if any, that learns from validation rows and not from training rows."""
         return None
 
+    @property
+    def steady(self) -> bool:
+        """Whether this step takes nothing from the clock but its salt, as a graph needs."""
+        return type(self) is Method
+
+    @cached_property
+    def statistics(self) -> list[Tensor]:
+        """The stored buffers, which a forward or backward pass may change in place."""
+        return [
+            one
+            for one in self.state_dict(keep_vars=True).values()
+            if not isinstance(one, nn.Parameter)
+        ]
+
     def trained_weights(self) -> nn.ParameterList:
         """Those that learn from training rows."""
         held_out = set() if self.selector is None else set(self.selector.parameters())
@@ -100,8 +128,8 @@ class Method(nn.Module):
         """For a method that selects values: changes a lookup's [ids, width] before pooling."""
         return rows
 
-    def after_update(self, learning_rate: float) -> None:
-        """Called after each step of the dense optimizer."""
+    def after_update(self, learning_rate: float, applied: Tensor) -> None:
+        """Called after each step of the dense optimizer. It changes nothing unless `applied`."""
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         """`aux` is [samples, fields, auxiliary width], if the method has auxiliary tables."""
@@ -116,7 +144,8 @@ class Method(nn.Module):
     def predict(self, parts: Parts) -> Tensor:
         """[samples] logits."""
         offset = self.prior if self.training else self.prior + self.shift
-        return self.backbone(parts).float() + offset
+        with torch.autocast(offset.device.type, torch.bfloat16) if self.autocast else nullcontext():
+            return self.backbone(parts).float() + offset
 
     def explain(self, batch: Batch, choice: Choice, main: Vectors) -> Tensor:
         """[samples, fields]: the factor on each main vector, or NaN if it was not selected."""

@@ -38,7 +38,12 @@ class GumbelNoise(nn.Module):
         self.register_buffer("patterns", -(-uniform.log()).log(), persistent=False)
 
     def forward(self, digests: Tensor, salt: int) -> Tensor:
+        """[samples, fields]. Stored models depend on it."""
         return self.patterns.index_select(0, _hash(digests, salt) & (PATTERNS - 1))
+
+    def quickly(self, digests: Tensor, odd_salt: int | Tensor) -> Tensor:
+        """The same in a third of the launches, for a salt that is random itself."""
+        return self.patterns[(digests * odd_salt) >> (65 - PATTERNS.bit_length())]
 
 
 def _hash(values: Tensor, salt: int) -> Tensor:
@@ -55,18 +60,23 @@ EAGER_STEPS = 1000
 DIRECT_WEIGHT = 0.3
 # All fields chase the same error, so beyond this many they share that weight, or they overshoot.
 FULL_DIRECT_FIELDS = 40
+TINY = 1e-24
+WARMUP_TEMPERATURE = 1.0
 
 
 class EarlySelection(Method):
     """Chooses before the main lookup, within a quota. Skipped fields may keep a narrow row."""
 
     keeps_share = True
+    direct: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
         super().__init__(schema, config, aux=aux or config.fill, fill=config.fill)
         self.noise = GumbelNoise(len(schema))
         self.quota = top_k_rule(schema, config)
-        self._direct_weight = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
+        direct = torch.zeros(len(schema), config.aux_dim)
+        direct[:, 0] = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
+        self.register_buffer("direct", direct.flatten(), persistent=False)
 
     def forward(
         self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
@@ -78,8 +88,7 @@ class EarlySelection(Method):
         if len(parts) == 1:
             return super().predict(parts)
         # A field with only its narrow row learns slowly through the backbone alone.
-        direct = self._direct_weight * parts[1].dense()[:, :, 0].sum(1)
-        return super().predict(parts) + direct
+        return super().predict(parts).addmv(parts[1].dense().flatten(1), self.direct)
 
     @property
     def probing(self) -> bool:
@@ -88,18 +97,19 @@ class EarlySelection(Method):
         return self.training and (eager or step % PROBE_INTERVAL == 0)
 
     @property
+    def steady(self) -> bool:
+        return not self.probing
+
+    @property
     def tracking_rate(self) -> float:
         """How far running statistics move at a probe."""
         return max(0.1, 1 / (self.clock.step + 1))
 
     def gumbel(self, batch: Batch) -> Tensor:
         """[samples, fields] of noise: new at each training step, and fixed in scoring."""
-        step = self.clock.step + 1 if self.training else 0
-        return self.noise(batch.digests, self.clock.seed << 32 | step)
-
-
-TINY = 1e-24
-WARMUP_TEMPERATURE = 1.0
+        if self.training:
+            return self.noise.quickly(batch.digests, self.clock.salt)
+        return self.noise(batch.digests, self.clock.seed << 32)
 
 
 class AtRandom(EarlySelection):

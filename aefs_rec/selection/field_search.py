@@ -84,7 +84,7 @@ class AutoFieldSearch(FieldSearch):
         preference = self.logits["keep"] - self.logits["drop"]
         if self.training:
             self.temperature.fill_(max(0.01, 1 - 0.00005 * self.clock.step))
-            step = torch.tensor([self.clock.step], device=preference.device)
+            step = torch.full((1,), self.clock.step, device=preference.device)
             # The difference of two Gumbel noises is the logit of a uniform one.
             preference = preference + uniform_noise(step, self.fields, self.clock.seed)[0].logit()
         return (preference / self.temperature).sigmoid()
@@ -172,9 +172,9 @@ class LPFSSearch(FieldSearch):
         return self.predict([main.scaled(self.gates().expand(batch.digests.shape[0], -1))]), None
 
     @torch.no_grad()
-    def after_update(self, learning_rate: float) -> None:
+    def after_update(self, learning_rate: float, applied: Tensor) -> None:
         shrinkage = self.config.lpfs_penalty * learning_rate
-        self.strengths.copy_(F.softshrink(self.strengths, shrinkage))
+        self.strengths.copy_(F.softshrink(self.strengths, shrinkage).where(applied, self.strengths))
 
     def importance(self, validation: Validation) -> Tensor:
         return self.strengths.detach()

@@ -13,6 +13,8 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
 from aefs_rec.ranks import sum_over_ranks
 
+FINITE = torch.finfo(torch.float32).max
+
 
 class TopK(nn.Module):
     """From the logarithm of each slot's worth, [samples, fields], to a mask of the k worthiest.
@@ -35,13 +37,14 @@ class TopK(nn.Module):
                 f"selects only {self.k} of {len(schema)}. Raise model.keep."
             )
         pins = [math.inf if name in config.pinned else 0.0 for name in schema.names]
+        self._has_pins = bool(config.pinned)
         self.register_buffer("pins", torch.tensor(pins), persistent=False)
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
         return self.best(worth)
 
     def best(self, worth: Tensor) -> Tensor:
-        worth = worth + self.pins
+        worth = self._pinned(worth)
         if torch.compiler.is_exporting():  # ONNX's TopK also gives ties to the earlier field
             return torch.zeros_like(worth).scatter(1, worth.topk(self.k).indices, 1.0) > 0
         if worth.is_cpu:  # NumPy's vectorised sort takes a quarter of the time of topk
@@ -55,6 +58,9 @@ class TopK(nn.Module):
     def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
         """Move whatever scoring relies on towards this training batch. All ranks call it."""
 
+    def _pinned(self, worth: Tensor) -> Tensor:
+        return worth + self.pins if self._has_pins else worth
+
 
 class Budget(TopK):
     """Of the k worthiest slots, those whose worth per row read is above a price.
@@ -65,6 +71,7 @@ class Budget(TopK):
 
     rows_per_id: Tensor
     price: Tensor
+    never: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config)
@@ -72,10 +79,11 @@ class Budget(TopK):
         self.share = config.budget
         self.register_buffer("rows_per_id", torch.ones(len(schema)))
         self.register_buffer("price", torch.zeros(()))
+        self.register_buffer("never", torch.tensor(-math.inf), persistent=False)
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
         priority = self._priority(worth, batch)
-        return priority > (self._price(priority, batch) if self.training else self.price)
+        return priority > (self._cutoff(priority, batch) if self.training else self.price)
 
     def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
         rows = batch.lookup.rows_by_field()
@@ -91,20 +99,30 @@ class Budget(TopK):
 
     def _priority(self, worth: Tensor, batch: Batch) -> Tensor:
         cost = self._ids(batch).clamp(min=1) * self.rows_per_id
-        return (worth - cost.log() + self.pins).where(self.best(worth), -math.inf)
+        return self._pinned(worth - cost.log()).where(self.best(worth), self.never)
 
-    def _price(self, priority: Tensor, batch: Batch) -> Tensor:
-        finite = priority[priority.isfinite()]
-        if not len(finite):
-            return priority.new_zeros(())
+    def _cutoff(self, priority: Tensor, batch: Batch) -> Tensor:
+        """The highest priority that the budget refuses. Pins stay above it."""
         # A bag is fetched if any slot that holds it is selected, so its best slot decides.
         best, rows = batch.lookup.bag_costs(priority)
+        if not len(best):
+            return self.never
         best, order = best.sort(descending=True)
-        allowed = math.floor(self.share * int(rows.sum()))
-        refused = best.where(rows[order].cumsum(0) > allowed, -math.inf)
-        # Midway between what is refused and what is not, so that a mean of prices flips no tie.
-        below = F.pad(refused, (0, 1), value=-math.inf).max().clamp(finite.min() - 1, finite.max())
-        return (below + finite.where(finite > below, below + 2).min()) / 2
+        spent = rows[order].cumsum(0)
+        return best.where(spent > spent[-1] * self.share, self.never).max().clamp(max=FINITE)
+
+    def _price(self, priority: Tensor, batch: Batch) -> Tensor:
+        """Midway between what is refused and what is not, so that a mean of prices flips no tie."""
+        if not len(batch):
+            return torch.zeros_like(self.price)
+        finite = priority.isfinite()
+        least, most = (
+            priority.where(finite, math.inf).min(),
+            priority.where(finite, -math.inf).max(),
+        )
+        below = self._cutoff(priority, batch).clamp(least - 1, most)
+        above = priority.where(priority > below, below + 2).where(finite, math.inf).min()
+        return ((below + above) / 2).where(finite.any(), 0.0)
 
 
 def top_k_rule(schema: Schema, config: ModelConfig) -> TopK:

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +78,7 @@ def load_data(
 
 def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:
     """`train`, for ranks that have joined and data that is prepared."""
-    config = resolve(config, data.rows["train"], world.device)
+    config = resolve_in(out, config, data, world)
     folder = RunFolder(out, config.model.backbones)
     _check_ranks_agree(world, config, data)
     world.on_first(lambda: folder.check_place(config.data))
@@ -146,15 +146,37 @@ def _new_folder() -> str:
 
 STEPS_PER_EPOCH = 300
 BATCH_SIZES = (64, 4096)
+ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
+"""With these, a rank spends its step on rows, and not on launches and collectives."""
 
 
-def resolve(config: Config, train_rows: int, device: torch.device) -> Config:
+def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Config:
+    """`resolve`, but a run that is in `out` keeps what it chose, on whatever ranks it resumes."""
+
+    def chosen() -> dict[str, Any]:
+        run = RunFolder(out, config.model.backbones)
+        for folder in (run, RunFolder(run.search, run.backbones)):
+            with suppress(UserError):  # it is no run, or the folder will say what is wrong with it
+                stored, unset = folder.config().train, config.train
+                keys = (key for key in ("batch_size", "precision") if getattr(unset, key) is None)
+                return {key: getattr(stored, key) for key in keys}
+        return {}
+
+    config = config.updated({"train": world.on_first(chosen)})
+    return resolve(config, data.rows["train"], world.device, world.size)
+
+
+def resolve(config: Config, train_rows: int, device: torch.device, ranks: int) -> Config:
     """The config as it will run, which repeats the run on any number of ranks."""
     changes: dict[str, object] = {}
+    on_cpu = device.type == "cpu"
     if config.train.batch_size is None:
         size = 2 ** round(math.log2(train_rows / STEPS_PER_EPOCH))
-        changes["batch_size"] = min(max(size, BATCH_SIZES[0]), BATCH_SIZES[1])
-    if config.train.table_optimizer == "adam" and device.type == "cpu":
+        most = max(BATCH_SIZES[1], ranks * ROWS_PER_RANK["cpu" if on_cpu else "gpu"])
+        changes["batch_size"] = min(max(size, BATCH_SIZES[0]), most)
+    if config.train.precision is None:
+        changes["precision"] = "float32" if on_cpu else "tf32"
+    if config.train.table_optimizer == "adam" and on_cpu:
         default = TrainConfig()
         for key in ("table_optimizer", "table_learning_rate", "table_eps"):
             changes[key] = getattr(default, key)

@@ -1,14 +1,16 @@
-"""The pipeline's first stage: read, remove duplicates, send the ids and copy to the device."""
+"""The pipeline's first stage: read, remove duplicates and send the ids, ahead of the step."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, is_dataclass
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from aefs_rec.embedding.device_lookup import DeviceBatcher, Packed
 from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.features.block import Block
 
@@ -22,61 +24,64 @@ class Loaded:
 
 
 class Loader:
-    """Works ahead on one thread, by exactly one batch for each that is taken.
+    """Works ahead by exactly one batch for each that is taken.
 
-    All ranks take batches alike, so their threads make the same collective calls in the same
-    order, even when a validation interrupts an epoch or training stops early.
+    All ranks take batches alike, so they make the same collective calls in the same order, even
+    when a validation interrupts an epoch or training stops early.
+
+    The host's part runs on one thread. The device's runs on a side stream, but is launched by the
+    caller's thread: NCCL can hang if two threads' collectives interleave differently on two ranks.
     """
 
-    def __init__(self, batcher: Batcher, device: torch.device, ahead: bool) -> None:
-        self._batcher, self._device = batcher, device
-        self._thread = ThreadPoolExecutor(1, "aefs-loader") if ahead else None
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, ahead: bool) -> None:
+        self._device, self._streams = device, torch.get_device_module(device)
+        # A new thread's current GPU is the first, whichever this rank uses.
+        start = self._streams.set_device
+        self._thread = ThreadPoolExecutor(1, "aefs-loader", start, (device,)) if ahead else None
+        self._side = None if device.type == "cpu" else self._streams.Stream(device)
 
-    def __call__(self, blocks: Iterator[Block]) -> Iterator[Loaded]:
-        if self._thread is None:
-            while loaded := self._load(blocks):
-                yield self._adopt(loaded)
-            return
-        pending: deque[Future[Loaded | None]] = deque(
-            self._thread.submit(self._load, blocks) for _ in range(BATCHES_AHEAD)
-        )
-        while loaded := pending.popleft().result():
-            pending.append(self._thread.submit(self._load, blocks))
-            yield self._adopt(loaded)
+    def __call__(self, blocks: Iterator[Block], batcher: Batcher) -> Iterator[Loaded]:
+        if not isinstance(batcher, DeviceBatcher):
+            return self._on_thread(Loaded(block, batcher(block)) for block in blocks)
+        packed = self._on_thread((block, batcher.pack(block)) for block in blocks)
+        routed: Iterator[Any] = (self._route(block, one, batcher) for block, one in packed)
+        if self._thread is not None:
+            routed = (one for one, _ in pairwise(chain(routed, [None])))
+        return (self._adopt(*one) for one in routed)
 
     def close(self) -> None:
         """Wait for the batches that were loaded ahead, whose ids other ranks are waiting for."""
         if self._thread is not None:
             self._thread.shutdown()
 
-    def _load(self, blocks: Iterator[Block]) -> Loaded | None:
-        block = next(blocks, None)
-        if block is None:
-            return None
-        loaded = Loaded(block, self._batcher(block))
-        if self._stream is None:
-            return loaded
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            loaded = map_tensors(
-                loaded, lambda host: host.pin_memory().to(self._device, non_blocking=True)
-            )
-            self._stream.synchronize()
+    def _on_thread(self, items: Iterator[Any]) -> Iterator[Any]:
+        if self._thread is None:
+            yield from items
+            return
+        pending = deque(self._thread.submit(next, items, None) for _ in range(BATCHES_AHEAD))
+        while item := pending.popleft().result():
+            pending.append(self._thread.submit(next, items, None))
+            yield item
+
+    def _route(self, block: Block, packed: Packed, batcher: DeviceBatcher) -> tuple[Loaded, Any]:
+        if self._side is None:
+            return Loaded(block, batcher.route(packed)), None
+        with self._streams.stream(self._side):
+            return Loaded(block, batcher.route(packed)), self._side.record_event()
+
+    def _adopt(self, loaded: Loaded, routed: Any) -> Loaded:
+        if routed is not None:
+            stream = self._streams.current_stream(self._device)
+            stream.wait_event(routed)
+            for tensor in tensors_in(loaded.batch):  # or the side stream could reuse their memory
+                tensor.record_stream(stream)
         return loaded
 
-    def _adopt(self, loaded: Loaded) -> Loaded:
-        """Tell the allocator that this stream, too, uses what the copying stream allocated."""
-        if self._stream is not None:
-            stream = torch.cuda.current_stream(self._device)
-            map_tensors(loaded, lambda tensor: tensor.record_stream(stream))
-        return loaded
 
-
-def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Apply `change` to every tensor in nested dataclasses."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if hasattr(value, "__dataclass_fields__"):
-        items = {field.name: getattr(value, field.name) for field in fields(value)}
-        return replace(value, **{name: map_tensors(item, change) for name, item in items.items()})
-    return value
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Of nested dataclasses."""
+    for item in vars(value).values():
+        if isinstance(item, Tensor):
+            yield item
+        elif is_dataclass(item):
+            yield from tensors_in(item)

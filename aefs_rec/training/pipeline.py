@@ -1,44 +1,34 @@
-"""A step: auxiliary rows, selection, the selected main rows, the model, and the updates."""
+"""The order of a step's stages, and of steps: loading ahead, reporting late, and redoing."""
 
-import math
+import operator
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from functools import partial
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aefs_rec.config.run import Config
-from aefs_rec.distributed.dense_optimizer import DenseOptimizer, take_gradient
-from aefs_rec.distributed.store import Fetch, TrainerStore
+from aefs_rec.config.training import Precision
+from aefs_rec.distributed.dense_optimizer import DenseOptimizer
+from aefs_rec.distributed.store import TrainerStore
 from aefs_rec.distributed.world import World
+from aefs_rec.embedding.device_lookup import Capacity, DeviceBatcher
 from aefs_rec.embedding.host_lookup import HostBatcher
-from aefs_rec.embedding.lookup import Batch
+from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.model import Model, Phases, Selected
 from aefs_rec.selection import build_method
-from aefs_rec.selection.base import Choice, summed_log_loss
+from aefs_rec.selection.base import Choice, Clock
 from aefs_rec.training.loader import Loaded, Loader
-
-
-@dataclass(frozen=True)
-class Step:
-    """One training step, summed over the ranks."""
-
-    loss: float
-    samples: float
-    main_ids: float
-    main_rows: float
-    all_rows: float
-    """What `main_rows` would be without selection."""
-    bytes_sent: float
-    """Ids, rows and row gradients that went to another rank."""
-    stop_requests: float
+from aefs_rec.training.update import Figures, Replay, Step, Update
 
 
 @dataclass(frozen=True)
@@ -48,22 +38,68 @@ class Scored:
     choice: Choice
 
 
+@dataclass(frozen=True)
+class _Launched:
+    """A step whose figures are on their way to the host, and all that undoing it needs."""
+
+    block: Block
+    clock: Clock
+    statistics: Tensor
+    """The method's buffers before it, end to end."""
+    figures: Figures
+    arrived: Any
+
+
+@contextmanager
+def tensor_cores(precision: Precision | None) -> Iterator[None]:
+    """Within this, a GPU may multiply float32 as TF32, unless `precision` is float32."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = before if precision == "float32" else "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 class Pipeline:
     """Owns a model and its tables. Every method is collective."""
 
     def __init__(self, schema: Schema, config: Config, world: World) -> None:
         self.schema, self.config, self.world = schema, config, world
-        self.method = build_method(schema, config.model, config.train.seed).to(world.device)
-        self.tables = TrainerStore(schema.total_rows, self.method.table_widths, config.train, world)
-        self.optimizer = DenseOptimizer(self.method.trained_weights(), config.train, world)
+        train, device = config.train, world.device
+        on_device = train.lookup == "device" or device.type != "cpu"
+        # Adam moves a row whose gradient is zero, so only the host can withhold its update.
+        self._late = on_device and train.table_optimizer != "adam"
+        if train.cuda_graph and (
+            device.type == "cpu" or not self._late or train.pipeline == "stale"
+        ):
+            raise UserError("train.cuda_graph needs GPUs, and neither the tables' adam nor stale.")
+        self.method = build_method(schema, config.model, train.seed).to(device)
+        self.method.autocast = train.precision == "bfloat16"
+        self.tables = TrainerStore(schema.total_rows, self.method.table_widths, train, world)
+        self.optimizer = DenseOptimizer(self.method.trained_weights(), train, world)
         self.phases = Phases()
-        self.stop_requested = False
-        """Set on any rank, it shows in the next `Step` on all of them."""
         self.model = Model(self.method, self.tables, self.phases)
-        owners = None if self.method.gates_rows else world.size
-        batcher = HostBatcher(schema, owners, self.tables.router)
-        self._load = Loader(batcher, world.device, config.train.pipeline != "off")
-        self._spare_thread = ThreadPoolExecutor(1, "aefs-update")
+        self.stop_requested = False
+        """Set on any rank, it shows in a coming `Step` on all of them."""
+        router = self.tables.router
+        self._batcher: Batcher
+        self._scoring_batcher: Batcher
+        self._capacities: list[Capacity] = []
+        if on_device:
+            self._batcher = batcher = DeviceBatcher(schema, router, device, exact=False)
+            self._scoring_batcher = DeviceBatcher(schema, router, device, exact=True)
+            self._capacities = [batcher.all_capacity, batcher.main_capacity]
+        else:
+            owners = None if self.method.gates_rows else world.size
+            self._batcher = self._scoring_batcher = HostBatcher(schema, owners, router)
+        self._load = Loader(device, train.pipeline != "off")
+        self._update = Update(
+            self.model, self.tables, self.optimizer, train, self.phases, self._late
+        )
+        self._replay = Replay(device) if train.cuda_graph else None
+        self._early: Selected | None = None
 
     def model_state(self) -> dict[str, Any]:
         """What scoring needs, in place."""
@@ -71,54 +107,68 @@ class Pipeline:
 
     def close(self) -> None:
         self._load.close()
-        self._spare_thread.shutdown()
+        self._update.close()
+        self._replay = None  # NCCL cannot close while a graph holds its calls
 
-    def train(self, blocks: Iterator[Block]) -> Iterator[Step]:
-        """One update for each block, counted on the method's clock."""
-        router, batches = self.tables.router, self._timed_loads(blocks)
-        stale = self.config.train.pipeline == "stale"
-        pairs = pairwise(chain(batches, [None])) if stale else ((one, None) for one in batches)
-        early = None
-        for loaded, following in pairs:
-            assert loaded is not None
-            clock, sent = self.method.clock, router.bytes_sent
-            if not self.method.training:
-                self.method.train()
-            if self.config.model.dropout:  # a resumed run then needs no random state
-                torch.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
-            selected = early or self.model.select(loaded.batch)
-            main = self.model.fetch(selected)
-            later = replace(clock, step=clock.step + 1)
-            if following is not None:  # while the main rows travel, and one update early
-                self.method.clock = later
-                early = self.model.select(following.batch)
-                self.method.clock = clock
-            step = self._update(selected, main, sent)
-            self.method.clock = later
-            yield step
+    def train(
+        self, blocks: Iterator[Block], pause: Callable[[int], bool] = lambda step: False
+    ) -> Iterator[Step]:
+        """One update for each block, counted on the method's clock.
+
+        The device lookup launches the next step before it reports one, so that the device never
+        idles. It does not after the step numbers at which to `pause`, nor at a stop request: there
+        the model is that of the reported step.
+        """
+        loads, stale = (
+            self._timed_loads(blocks, self._batcher),
+            self.config.train.pipeline == "stale",
+        )
+        waiting: deque[Loaded] = deque()
+        launched: deque[_Launched] = deque()
+        stops = 0.0
+        while True:
+            waiting.extend(islice(loads, max(1 + stale - len(waiting), 0)))
+            if waiting:
+                loaded = waiting.popleft()
+                launched.append(self._launch(loaded, waiting[0] if stale and waiting else None))
+                ahead = self._late and not pause(self.method.clock.step)
+            elif launched:
+                ahead = False
+            else:
+                return
+            while len(launched) > (ahead and not stops):
+                if (step := self._report(launched[0])) is None:  # these steps changed nothing
+                    again = list(self._load((one.block for one in launched), self._batcher))
+                    waiting.extendleft(reversed(again))
+                    launched.clear()
+                    break
+                launched.popleft()
+                stops = stops or step.stop_requests
+                yield replace(step, stop_requests=0.0 if launched else stops)
 
     @torch.no_grad()
     def score(self, blocks: Iterator[Block]) -> Iterator[Scored]:
         """Selects for one block while the main rows of the one before travel."""
         self.method.eval()
-        selections = (
-            (one.block, self.model.select(one.batch)) for one in self._timed_loads(blocks)
-        )
-        fetches = ((block, one, self.model.fetch(one)) for block, one in selections)
+        loads, model = self._timed_loads(blocks, self._scoring_batcher), self.model
+        selections = ((one.block, model.select(one.batch)) for one in loads)
+        fetches = ((block, one, model.fetch(one)) for block, one in selections)
         for current, _ in pairwise(chain(fetches, [None])):
             assert current is not None
             block, selected, main = current
-            yield Scored(block, self._forward(selected, main())[0], selected.choice)
+            with tensor_cores(self.config.train.precision):
+                logits, _ = model.predict(selected, main())
+            yield Scored(block, logits, selected.choice)
 
     @torch.no_grad()
     def vectors(self, blocks: Iterator[Block]) -> Iterator[tuple[Batch, Vectors]]:
         """All fields' main vectors, cut off from the tables."""
-        for loaded in self._load(blocks):
+        for loaded in self._load(blocks, self._scoring_batcher):
             lookup = loaded.batch.lookup
             yield loaded.batch, lookup.embed(self.tables("main", lookup)())
 
-    def _timed_loads(self, blocks: Iterator[Block]) -> Iterator[Loaded]:
-        loads = self._load(blocks)
+    def _timed_loads(self, blocks: Iterator[Block], batcher: Batcher) -> Iterator[Loaded]:
+        loads = self._load(blocks, batcher)
         while True:
             with self.phases("load"):
                 loaded = next(loads, None)
@@ -126,54 +176,59 @@ class Pipeline:
                 return
             yield loaded
 
-    def _forward(self, selected: Selected, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        reduced = self.config.train.precision == "bfloat16"
-        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=reduced):
-            return self.model.predict(selected, rows)
+    def _launch(self, loaded: Loaded, following: Loaded | None) -> _Launched:
+        method, clock, stop = self.method, self.method.clock, self.stop_requested
+        if not method.training:
+            method.train()
+        if self.config.model.dropout:  # a resumed run then needs no random state
+            torch.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
+        statistics = torch.cat([buffer.view(-1) for buffer in method.statistics])
+        step = partial(self._step, loaded.batch, following, stop)
+        with tensor_cores(self.config.train.precision):
+            if self._replay and method.steady:
+                method.clock = replace(clock, held_salt=self._replay.salt.fill_(clock.salt))
+                main = self._capacities[1]
+                settings = main.size, main.known, self.optimizer.averaging_rate(clock.step), stop
+                figures = self._replay(step, loaded.batch, settings)
+            else:
+                figures = step()
+        method.clock = replace(clock, step=clock.step + 1)
+        figures = replace(figures, values=figures.values.to("cpu", non_blocking=True, copy=True))
+        arrived = torch.get_device_module(self.world.device).Event()
+        arrived.record()
+        return _Launched(loaded.block, clock, statistics, figures, arrived)
 
-    def _update(self, selected: Selected, main: Fetch, sent_before: int) -> Step:
-        batch, index = selected.batch, self.method.clock.step
-        with self.phases("main lookup"):
-            rows = main()
-        logits, extra_loss = self._forward(selected, rows)
-        loss = summed_log_loss(logits, batch)
-        with self.phases("backward"):
-            (loss if extra_loss is None else loss + extra_loss).backward()
-        with self.phases("gradient exchange"):
-            fetched = [main, *filter(None, [selected.aux_rows])]
-            gradients = [take_gradient(fetch.rows) for fetch in fetched]
-            updates = list(map(Fetch.send_gradient, fetched, gradients))
-            lookup: Any = selected.lookup
-            counts = [
-                len(batch),
-                lookup.id_count,
-                sum(lookup.field_rows),
-                sum(batch.lookup.field_rows),
-                self.tables.router.bytes_sent - sent_before + batch.lookup.request.bytes_sent,
-                self.stop_requested,
-            ]
-            # A gradient that is not finite makes the loss NaN, on all ranks, before any update.
-            checked = loss.detach() + 0 * sum(g.sum() for g in gradients)
-            figures = torch.cat([checked.view(1), checked.new_tensor(counts)])
-            step = Step(*self.optimizer.reduce(figures))
-        if not math.isfinite(step.loss):
-            raise UserError(
-                f"The loss is not finite at step {index + 1}, which was not applied. "
-                "Lower train.learning_rate or train.table_learning_rate."
-            )
-        with self.phases("dense update"):
-            self.optimizer.step(index)
-            self.method.after_update(self.config.train.learning_rate)
-        with self.phases("table update"):
-            self._update_tables(updates)
-        return step
+    def _step(self, batch: Batch, following: Loaded | None, stop: bool) -> Figures:
+        clock, sent, early = self.method.clock, self.tables.router.bytes_sent, self._early
+        selected = early if early and early.batch is batch else self.model.select(batch)
+        main, self._early = self.model.fetch(selected), None
+        if following is not None:  # while the main rows travel, and one update early
+            self.method.clock = replace(clock, step=clock.step + 1)
+            self._early = self.model.select(following.batch)
+            self.method.clock = clock
+        return self._update(selected, main, sent, stop)
 
-    def _update_tables(self, updates: list[Callable[[], None]]) -> None:
-        """FBGEMM's CPU optimizer gives a table one thread, so spare ones take the other table."""
-        if len(updates) == 1 or self.world.device.type != "cpu" or torch.get_num_threads() == 1:
-            for update in updates:
-                update()
-            return
-        others = self._spare_thread.map(lambda update: update(), updates[1:])
-        updates[0]()
-        list(others)
+    def _report(self, launched: _Launched) -> Step | None:
+        """None if a lookup overflowed. The model is then as it was, and the next has more room."""
+        with self.phases("wait"):
+            launched.arrived.synchronize()
+        step, finite, demands = launched.figures.read()
+        overflow = any(map(operator.ge, demands, launched.figures.capacities))
+        for capacity, demand in zip(self._capacities, demands, strict=False):
+            capacity.observe(demand)
+            capacity.known &= not overflow
+        if finite and not overflow:
+            return step
+        buffers = self.method.statistics
+        for buffer, before in zip(
+            buffers, launched.statistics.split([one.numel() for one in buffers]), strict=True
+        ):
+            buffer.copy_(before.view_as(buffer))
+        self.method.clock, self._early = launched.clock, None
+        self._update.resume()
+        if overflow:
+            return None
+        raise UserError(
+            f"The loss is not finite at step {launched.clock.step + 1}, which was not applied. "
+            "Lower train.learning_rate or train.table_learning_rate."
+        )

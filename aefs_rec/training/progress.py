@@ -22,8 +22,9 @@ from aefs_rec.distributed.world import World
 from aefs_rec.metrics import Quality, Shift
 from aefs_rec.storage import writing
 from aefs_rec.training.checkpoint import flatten, local_rows
-from aefs_rec.training.pipeline import Pipeline, Step
+from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.update import Step
 
 
 class Validation(Struct, frozen=True, omit_defaults=True):

@@ -30,6 +30,8 @@ MAY_CHANGE = {
     "patience",
     "checkpoint_every",
     "pipeline",
+    "lookup",
+    "cuda_graph",
     "table_memory",
     "device",
     "timeout",

@@ -114,7 +114,9 @@ class Trainer:
             return
         self.pipeline.world.on_first(self.folder.reopen)
         blocks = training_blocks(self.data, self.pipeline, progress.step)
-        steps = self.pipeline.train(islice(blocks, self.last_step - progress.step))
+        steps = self.pipeline.train(
+            islice(blocks, self.last_step - progress.step), self._needs_model
+        )
         started = time.perf_counter()
         for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline):
             if self._alternation:
@@ -134,15 +136,20 @@ class Trainer:
         progress = self.progress
         return progress.step >= self.last_step or progress.out_of_patience(self.settings.patience)
 
-    def _validation_due(self) -> bool:
-        method, step = self.pipeline.method, self.progress.step
+    def _needs_model(self, step: int) -> bool:
+        """Whether anything will read the model as it is after this step."""
+        saves = step % self.settings.checkpoint_every == 0
+        return saves or self._validation_due(step) or self._alternation is not None
+
+    def _validation_due(self, step: int) -> bool:
+        method = self.pipeline.method
         times, per_epoch = self.settings.validations_per_epoch, method.clock.steps_per_epoch
         on_schedule = step * times // per_epoch > (step - 1) * times // per_epoch
         return step >= self.last_step or (on_schedule and step > method.warmup_steps)
 
     def _validate_if_due(self, monitor: Monitor) -> None:
         progress = self.progress
-        if progress.validated or not self._validation_due():
+        if progress.validated or not self._validation_due(progress.step):
             return
         with self.pipeline.optimizer.averaged():
             blocks = (
@@ -179,7 +186,10 @@ class Trainer:
 
     def _resume(self) -> None:
         if (step := self.checkpoints.latest()) is not None:
-            notes = self.checkpoints.load(step, self._training_state())
+            notes = self.checkpoints.load(step, state := self._training_state())
+            self.pipeline.optimizer.load(state["dense_optimizer"])
+            if self._alternation:
+                self._alternation.optimizer.load(state["selector_optimizer"])
             self.progress = msgspec.json.decode(notes, type=Progress)
             # The count behind Adam's bias correction is not in the state that TorchRec hands out.
             self.pipeline.tables.sharded.fused_optimizer.set_optimizer_step(step)
@@ -269,7 +279,7 @@ class Alternation:
             weight.grad = None  # what the training batches left
         loss = summed_log_loss(logits, batch)
         loss.backward(inputs=self._weights)
-        self.optimizer.reduce(loss.detach().view(1))
+        self.optimizer.reduce([])
         self.optimizer.step(turns)
 
     def _blocks(self, first: int) -> Iterator[Block]:

@@ -35,7 +35,7 @@ def exchange(world):
         fetch = tables("main", SimpleNamespace(request=request.keep(needed)))
         fetched = fetch().detach()
         sums.append(fetched.cpu())
-        fetch.send_gradient(fetched.cos())()
+        fetch.send_gradient(fetched.cos())(None)
     return before, sums, whole_table(holder, "main")
 
 

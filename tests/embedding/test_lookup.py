@@ -23,9 +23,14 @@ from tests.reference import (
 LISTS_ONLY = Schema(LONG.fields[-3:])
 LONG_ONLY = Schema(LONG.fields[-3:-2])
 OPERATIONS = {
-    "linear": (lambda v, w: v.linear(w), lambda e, w: torch.einsum("bfd,fdh->bh", e, w)),
-    "sum": (lambda v, w: v.sum(), lambda e, w: e.sum(1)),
-    "square_sum": (lambda v, w: v.square_sum(), lambda e, w: (e * e).sum((1, 2))),
+    "linear": (
+        lambda v, w: v.linear(w, w[0, 0]),
+        lambda e, w: torch.einsum("bfd,fdh->bh", e, w) + w[0, 0],
+    ),
+    "pairs": (
+        lambda v, w: v.pair_products(0.3, v.dense()[:, 0, 0]),
+        lambda e, w: 0.3 * (e @ e.mT).triu(1).sum((1, 2)) + e[:, 0, 0],
+    ),
     "dense": (lambda v, w: v.dense(), lambda e, w: e),
 }
 
@@ -112,7 +117,7 @@ def test_lists_of_few_ids_are_multiplied_before_they_are_summed():
     weight = torch.randn(len(schema), 64, 3, requires_grad=True)
     batch = HostBatcher(schema)(block)
     vectors = batch.lookup.embed(table[batch.lookup.ids])
-    actual = vectors.linear(weight)
+    actual = vectors.linear(weight, torch.zeros(3))
     assert "rows" not in vars(vectors)
     expected = torch.einsum("bfd,fdh->bh", full_lookup(schema, block, table), weight)
     assert_close(actual, expected, atol=1e-4, rtol=1e-4)

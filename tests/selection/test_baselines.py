@@ -155,7 +155,9 @@ def test_lpfs_gate_and_shrinkage():
     gates = model.gates()
     assert gates[:3].tolist() == pytest.approx([0, 3.393, -3.393], abs=1e-3)
     assert torch.autograd.grad(gates[0], model.strengths)[0][0] == pytest.approx(10 * 0.1**0.5)
-    model.after_update(0.1)
+    model.after_update(0.1, torch.tensor(False))
+    assert model.strengths[1] == 1
+    model.after_update(0.1, torch.tensor(True))
     assert model.strengths[:4].tolist() == pytest.approx([0, 0.8, -0.8, 0])
     model.clock = Clock(350, 250)  # at steps 0, 100 and 200 of an epoch, and 0 and 100 of the next
     run(model)

@@ -43,7 +43,13 @@ def test_an_unknown_user_gets_what_all_like_unless_features_say_more(predictor):
     assert predictor.knows(7) and not predictor.knows("nobody")
     assert len(set(numbers())) == 10
     assert numbers().mean() < 10
-    assert (numbers(country="c1") % 2).sum() > (numbers(country="c0") % 2).sum()
+    odd_lead = {}
+    for country in ("c0", "c1"):
+        best = predictor.recommend("nobody", shop.ITEMS, features={"country": country})
+        odd = np.array([int(item[1:]) % 2 == 1 for item in best["item"].to_pylist()])
+        scores = best["score"].to_numpy()
+        odd_lead[country] = scores[odd].mean() - scores[~odd].mean()
+    assert odd_lead["c1"] > odd_lead["c0"]
     with pytest.raises(UserError, match="Did you mean 'country'"):
         numbers(county="c1")
 

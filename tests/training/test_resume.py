@@ -53,9 +53,9 @@ def record_rows(folder, stop, rank):
     """Note the rows of each update, which are not all that the loader has read."""
     steps = Pipeline.train
 
-    def steps_noted(pipeline, blocks):
+    def steps_noted(pipeline, blocks, pause):
         read = deque()
-        for step in steps(pipeline, (read.append(block) or block for block in blocks)):
+        for step in steps(pipeline, (read.append(block) or block for block in blocks), pause):
             with (folder / f"rows-{rank}").open("ab") as file:
                 file.write(read.popleft().weights.tobytes())
             yield step
