@@ -17,7 +17,7 @@ from aefs_rec.distributed.world import World
 from aefs_rec.metrics import auc
 from aefs_rec.selection.base import Clock
 from aefs_rec.training.evaluate import evaluate
-from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.pipeline import Pipeline, tensor_cores
 from aefs_rec.training.progress import peak_resident_bytes
 from aefs_rec.training.trainer import training_blocks
 from benchmarks.stock import CachedStock, EmptyBags, Stock
@@ -98,7 +98,8 @@ class Contender:
     def _run(self, steps: int | None) -> tuple[float, list]:
         self.world.gather(None)
         start = time.perf_counter()
-        reports = list(islice(self._steps, steps))
+        with tensor_cores(self.model.config.train.precision):  # stock's too
+            reports = list(islice(self._steps, steps))
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
         return max(self.world.gather(time.perf_counter() - start)), reports

@@ -26,7 +26,6 @@ import psutil
 import tyro
 
 from aefs_rec.compatibility import check_installation
-from aefs_rec.config.training import TrainConfig
 from aefs_rec.errors import UserError
 from benchmarks.speed_report import is_accurate, ratios
 
@@ -62,18 +61,14 @@ class Stage:
     train: dict | None = None
 
 
-def all_stages() -> list[Stage]:
-    """The most valuable first."""
-    stages = [
-        Stage("parity", 0.0, tests=PARITY_TESTS),
-        Stage("device", 0.25, train={"table_memory": "device"}),
-        Stage("host", 0.15, train={"table_memory": "host"}),
-        Stage("runs", 0.1, tests=RUN_TESTS),
-    ]
-    if "cuda_graph" in TrainConfig.__struct_fields__:
-        train = {"table_memory": "device", "cuda_graph": True}
-        stages.append(Stage("cuda-graph", 0.12, train=train))
-    return stages
+# The most valuable first.
+STAGES = (
+    Stage("parity", 0.0, tests=PARITY_TESTS),
+    Stage("device", 0.25, train={"table_memory": "device"}),
+    Stage("host", 0.15, train={"table_memory": "host"}),
+    Stage("runs", 0.1, tests=RUN_TESTS),
+    Stage("cuda-graph", 0.12, train={"table_memory": "device", "cuda_graph": True}),
+)
 
 
 def run(command: list[str], environment: dict[str, str], seconds: float, log: TextIO) -> str:
@@ -137,6 +132,7 @@ def run_timing(
     train = stage.train | {"device": environment["AEFS_TEST_DEVICE"]}
     sizes = "--batch-size 8192 --rounds 5 --steps 32"
     if flags.rehearse:
+        train |= {"lookup": "device", "cuda_graph": False}
         sizes = "--batch-size 256 --rounds 2 --steps 2 --rows 4096 --dim 8"
     command = [sys.executable, "-m", "benchmarks.speed", "--contenders", "stock", "none", "aefs"]
     command += ["--ranks", str(ranks), "--train", json.dumps(train), "--out", str(folder)]
@@ -166,7 +162,7 @@ def describe_host(rehearse: bool) -> dict:
 
 def check(flags: Flags) -> bool:
     deadline = time.monotonic() + flags.seconds
-    known = {stage.name: stage for stage in all_stages()}
+    known = {stage.name: stage for stage in STAGES}
     if unknown := set(flags.stages) - known.keys():
         raise UserError(f"There is no stage {min(unknown)!r}. Choose from {', '.join(known)}.")
     stages = [known[name] for name in flags.stages or known]

@@ -61,6 +61,8 @@ def measure(flags: Flags) -> None:
     if train.get("table_memory") == "host" and "stock" in contenders:
         contenders["stock-cached"] = None
     with join_world(train.get("device", "auto"), timeout=3600) as world, own_cores(world):
+        if world.device.type != "cpu":
+            contenders.pop("empty-bags", None)  # it runs our host lookup
         for name, *values in product(flags.workloads, *swept.values()):
             changes = dict(zip(swept, values, strict=True))
             workload = replace(WORKLOADS[name], **changes)

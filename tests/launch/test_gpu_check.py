@@ -35,7 +35,7 @@ def check(tmp_path, monkeypatch):
         for number, text in enumerate(texts):
             (file := tmp_path / f"test_{number}.py").write_text(text)
             stages.append(Stage(str(number), 0.5, (str(file),)))
-        monkeypatch.setattr(gpu_check, "all_stages", lambda: stages)
+        monkeypatch.setattr(gpu_check, "STAGES", stages)
         monkeypatch.setattr(gpu_check, "find_spec", lambda name: None)
         passed = gpu_check.check(Flags(tmp_path / "out", seconds, rehearse=True))
         return passed, json.loads((tmp_path / "out/summary.json").read_text())["stages"]
@@ -44,7 +44,7 @@ def check(tmp_path, monkeypatch):
 
 
 def test_the_tests_that_it_names_exist():
-    assert all((ROOT / path).exists() for stage in gpu_check.all_stages() for path in stage.tests)
+    assert all((ROOT / path).exists() for stage in gpu_check.STAGES for path in stage.tests)
 
 
 def test_a_failed_test_fails_the_check_but_later_stages_run(check, tmp_path):

@@ -1,0 +1,166 @@
+"""The GPUs' branches on two simulated ones: the same results as on CPU, and no waits."""
+
+from contextlib import closing
+
+import pytest
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torch.testing import assert_close
+from torchrec.distributed import DistributedModelParallel
+
+from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder
+from aefs_rec.config.data import DataConfig
+from aefs_rec.config.model import BACKBONE_NAMES, METHODS
+from aefs_rec.config.run import Config
+from aefs_rec.selection.base import Clock
+from aefs_rec.training.job import load_data, train_on
+from benchmarks import simulated_gpu
+from benchmarks.device_step import CASES, STEADY_STEP, count_step
+from benchmarks.simulated_gpu import LOG, simulate
+from tests.harness import DEVICE, on_ranks
+from tests.reference import LONG, LONGEST, SPARSE, random_block
+from tests.runs import write_log
+from tests.stepping import logits, make_pipeline, shares, small_config, weights
+from tests.test_module import features, tables
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="real GPUs run the other tests")
+
+MODELS = (
+    {method: {"method": method, "backbone": "deepfm"} for method in METHODS}
+    | {backbone: {"backbone": backbone} for backbone in BACKBONE_NAMES}
+    | {f"aefs-{controller}": {"controller": controller} for controller in ("adafs", "mvfs")}
+    | {"budget": {"budget": 0.3, "pinned": ["item"]}, "batch-norm": {"batch_norm": True}}
+)
+
+
+def train(world, schema, config, blocks, first_step=0):
+    """Also the log of each step."""
+    losses, logs = [], []
+    with closing(make_pipeline(world, schema, config)) as pipeline:
+        pipeline.method.clock = Clock(first_step, 4, first_step + 100)
+        before = weights(pipeline)
+        for step in pipeline.train(shares(world, blocks)):
+            losses.append(step.loss)
+            logs.append(LOG.copy())
+            LOG.clear()
+        updates = {name: value - before[name] for name, value in weights(pipeline).items()}
+        return {"losses": losses, "updates": updates, "logits": logits(pipeline, blocks[:1])}, logs
+
+
+def train_each_model(world):
+    blocks = [random_block(LONG, 64, seed, LONGEST) for seed in range(7)]
+    # The batch size sets Adam's eps, and a large one keeps it from magnifying rounding errors.
+    settings = {"lookup": "device", "batch_size": 10**7}
+    configs = {name: small_config(model, settings) for name, model in MODELS.items()}
+    on_cpu = {name: train(world, LONG, config, blocks)[0] for name, config in configs.items()}
+    world = simulate(world)
+    return {name: (on_cpu[name], *train(world, LONG, configs[name], blocks)) for name in MODELS}
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return on_ranks(2, train_each_model)[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_method_and_backbone_trains_as_on_cpu_and_never_waits(trained, name):
+    on_cpu, simulated, logs = trained[name]
+    assert_close(simulated, on_cpu, atol=1e-5, rtol=1e-4)
+    assert simulated["updates"]["main"].abs().max() > 1e-3
+    # The first steps measure the capacities, and the last has no other to launch.
+    assert [entry for log in logs[2:-1] for entry in log if entry.kind == "wait"] == []
+
+
+def count_steps(world):
+    return {name: count_step(world, workload, 256) for name, workload in CASES.items()}
+
+
+def test_the_launches_and_waits_of_a_steady_step():
+    for counts in on_ranks(2, count_steps):
+        pinned = ("launches", "waits", "collectives", "copies", "same_ops_and_shapes")
+        assert [counts["single"][key] for key in pinned] == [97, 0, 7, 2, True]
+        assert [counts["multi-hot"][key] for key in pinned] == [136, 0, 7, 2, True]
+        assert counts["multi-hot"]["longest_bag"] == max(CASES["multi-hot"].lengths)
+
+
+def train_with_and_without_a_graph(world, schema, model):
+    # Past the steps at which the average forgets faster, and through a probe and an overflow.
+    sizes = [64] * 24 + [400] + [64] * 7
+    blocks = [random_block(schema, rows, seed, LONGEST) for seed, rows in enumerate(sizes)]
+    world = simulate(world)
+    configs = (small_config(model, {"cuda_graph": graph}) for graph in (False, True))
+    return [train(world, schema, config, blocks, STEADY_STEP) for config in configs]
+
+
+@pytest.mark.parametrize(("schema", "model"), [(SPARSE, {}), (LONG, {"budget": 0.5})])
+def test_a_replayed_graph_trains_as_the_launches_do(schema, model):
+    (eager, _), (replayed, logs) = on_ranks(2, train_with_and_without_a_graph, schema, model)[0]
+    assert_close(replayed, eager, atol=0, rtol=0)
+    replays = [log for log in logs if "graph" in (entry.name for entry in log)]
+    assert len(replays) > 10
+    assert sum(any(entry.name == "addmm" for entry in log) for log in replays) < len(replays) / 2
+
+
+def whole_runs(world, folder):
+    files = {f"{split}_path": str(folder / f"{split}.parquet") for split in ("valid", "test")}
+    data = DataConfig(path=str(folder / "train.parquet"), label="click", min_count=1, **files)
+    train = {"batch_size": 200, "epochs": 2, "validations_per_epoch": 1, "lookup": "device"}
+    config = Config(data).updated({"model": {"dim": 4, "hidden": [8]}, "train": train})
+    prepared, results = load_data(data), []
+    for name, ranks in (("cpu", lambda: world), ("simulated", lambda: simulate(world))):
+        configs = {one: config.updated({"model": {"method": one}}) for one in METHODS}
+        runs = {one: (configs[one], prepared, folder / name / one) for one in METHODS}
+        results.append({one: train_on(ranks(), *run)["test"] for one, run in runs.items()})
+    return results
+
+
+def test_each_methods_stages_validations_and_checkpoints_run_as_on_cpu(tmp_path):
+    on_cpu, simulated = on_ranks(2, whole_runs, write_log(tmp_path))[0]
+    for method in METHODS:
+        for key in ("auc", "logloss"):
+            assert simulated[method][key] == pytest.approx(on_cpu[method][key], rel=1e-3), method
+
+
+def step_the_module(world):
+    fused, outputs = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.1}, []
+    for device in (lambda: world.device, lambda: simulate(world).device):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleDict({"bags": SelectiveEmbeddingBagCollection(tables())})
+        sharders = [SelectiveSharder(fused)]
+        DistributedModelParallel(model, sharders=sharders, init_data_parallel=False)
+        bags = model["bags"]
+        bags.method.to(device())
+        batches, seen = [features(10 * step + world.rank) for step in range(3)], []
+        for batch in bags.prefetch(batches, lambda batch: batch):
+            pooled = bags(batch).values()
+            pooled.sin().sum().backward()
+            seen.append(pooled.detach().cpu())
+        outputs.append((pooled.device.type, seen))
+    return outputs
+
+
+def test_the_module_looks_up_and_updates_as_on_cpu():
+    for (_, on_cpu), (device, simulated) in on_ranks(2, step_the_module):
+        assert device == "sim"
+        assert_close(simulated, on_cpu)
+
+
+def misuse(world):
+    device = simulate(world).device
+    values, side = torch.ones(3).to(device), simulated_gpu.Stream()
+    with pytest.raises(RuntimeError, match="same device"):
+        values + torch.ones(3)
+    with torch.get_device_module(device).stream(side):
+        doubled = values * 2
+    with pytest.raises(RuntimeError, match="without waiting"):
+        doubled.sum()
+    simulated_gpu.COMPUTE.wait_event(side.record_event())
+    with pytest.raises(RuntimeError, match="without record_stream"):
+        doubled.sum()
+    LOG.clear()
+    values.sum().item(), values[values > 0], values.nonzero(), values.cpu()
+    return [entry.kind for entry in LOG]
+
+
+def test_the_simulation_notices_waits_and_what_a_gpu_would_get_wrong():
+    assert on_ranks(1, misuse)[0].count("wait") == 4
