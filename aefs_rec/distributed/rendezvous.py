@@ -10,6 +10,7 @@ import traceback
 import uuid
 from contextlib import suppress
 from datetime import timedelta
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
@@ -49,10 +50,8 @@ def rendezvous(
     own = RankInfo(socket.gethostname(), gpus, current_gpu, _network(), address)
     try:
         store, rank, size = _open_store(url, limit)
-        store = dist.PrefixStore(_agree_on_prefix(store, rank, size, limit), store)
-        store.set(f"info/{rank}", msgspec.json.encode(own).decode())
-        store.wait(keys := [f"info/{other}" for other in range(size)], limit)
-        return store, rank, [msgspec.json.decode(store.get(key), type=RankInfo) for key in keys]
+        store, infos = _meet(store, rank, size, msgspec.json.encode(own).decode(), limit)
+        return store, rank, [msgspec.json.decode(info, type=RankInfo) for info in infos]
     except RuntimeError as error:
         raise JobFailure(
             f"Rank {os.environ.get('RANK', 0)} on {own.host} could not complete the rendezvous "
@@ -86,29 +85,26 @@ def _open_store(url: str | None, limit: timedelta) -> tuple[dist.Store, int, int
     return store, rank, size
 
 
-def _agree_on_prefix(store: dist.Store, rank: int, size: int, limit: timedelta) -> str:
-    """Rank 0 hands out a new key prefix, since the store may hold an earlier attempt's keys.
+def _meet(
+    store: dist.Store, rank: int, size: int, info: str, limit: timedelta
+) -> tuple[dist.Store, list[bytes]]:
+    """Swap `info` under a prefix made of all ranks' random tokens, and so new to the store.
 
-    torchrun's count of restarts cannot serve as one, because it differs between hosts.
+    The store may hold an earlier attempt's keys, and torchrun's count of restarts differs between
+    hosts. A rank that reads a stale token is alone under its prefix, and reads them again.
     """
-    token = uuid.uuid4().hex
-    if rank:
-        store.set(f"request/{rank}", token)
-        store.wait([f"reply/{token}"], limit)
-        prefix = store.get(f"reply/{token}").decode()
-        store.set(f"{prefix}-arrived/{rank}", "")
-        return prefix
-    deadline, missing = time.monotonic() + limit.total_seconds(), list(range(1, size))
-    answered = set()
-    while missing := [one for one in missing if not store.check([f"{token}-arrived/{one}"])]:
-        if time.monotonic() > deadline:
-            raise dist.DistStoreError(f"no word from rank {', '.join(map(str, missing))}.")
-        for key in (f"request/{one}" for one in missing):
-            if store.check([key]) and (request := store.get(key).decode()) not in answered:
-                store.set(f"reply/{request}", token)
-                answered.add(request)
+    keys, deadline = [str(one) for one in range(size)], time.monotonic() + limit.total_seconds()
+    attempt = tokens = dist.PrefixStore("token", store)
+    tokens.set(keys[rank], uuid.uuid4().hex)
+    while time.monotonic() < deadline:
+        if tokens.check(keys):
+            attempt = dist.PrefixStore(sha256(b"".join(tokens.multi_get(keys))).hexdigest(), store)
+            attempt.set(keys[rank], info)
+            if attempt.check(keys):
+                return attempt, attempt.multi_get(keys)
         time.sleep(0.02)
-    return token
+    missing = (key for key in keys if not attempt.check([key]))
+    raise dist.DistStoreError(f"no word from rank {', '.join(missing)}.")
 
 
 def _network() -> str:
@@ -193,23 +189,17 @@ class RollCall:
     def _call(self) -> dict[int, Answer]:
         self._store.set("alarm", "")
         deadline = time.monotonic() + ANSWER_SECONDS
-        answers: dict[int, Answer] = {}
-        given = None
-        while True:
-            if (own := self._own or given or Answer("busy", self._position())) != given:
-                self._store.set(f"answer/{self._rank}", msgspec.json.encode(own).decode())
-                given = own
-            open_ranks = [
-                rank
-                for rank in range(len(self._hosts))
-                if rank not in answers or answers[rank].state == "busy"
-            ]
-            if not open_ranks or time.monotonic() > deadline:
-                return dict(sorted(answers.items()))
+        self._wake.wait(ANSWER_SECONDS / 2)  # for this rank's own error, if one is coming
+        own = self._own or Answer("busy", self._position())
+        keys = [f"answer/{rank}" for rank in range(len(self._hosts))]
+        self._store.set(keys[self._rank], msgspec.json.encode(own).decode())
+        while not self._store.check(keys) and time.monotonic() < deadline:
             time.sleep(0.05)
-            for rank in open_ranks:
-                if self._store.check([key := f"answer/{rank}"]):
-                    answers[rank] = msgspec.json.decode(self._store.get(key), type=Answer)
+        return {
+            rank: msgspec.json.decode(self._store.get(key), type=Answer)
+            for rank, key in enumerate(keys)
+            if self._store.check([key])
+        }
 
     def _judge(self, answers: dict[int, Answer]) -> Exception:
         def having(state: str) -> dict[int, str]:

@@ -53,16 +53,19 @@ class World:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone; every rank gets its result, or its reported error."""
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome[0] = action()
-            except (UserError, JobFailure) as error:
-                outcome[0] = error
+        outcome = [_attempt(action) if self.rank == 0 else (None, None)]
         dist.broadcast_object_list(outcome, 0, self.host_group)
-        if isinstance(outcome[0], UserError | JobFailure):
-            raise outcome[0]
-        return outcome[0]
+        result, error = outcome[0]
+        if error:
+            raise error
+        return result
+
+    def on_each(self, action: Callable[[], T]) -> T:
+        """Run `action`, which holds no collective. Every rank raises the first reported error."""
+        result, error = _attempt(action)
+        if first := next(filter(None, self.gather(error)), None):
+            raise first
+        return result
 
     def anywhere(self, condition: bool) -> bool:
         """Whether `condition` holds on any rank."""
@@ -90,6 +93,13 @@ class World:
             if self.anywhere(error is not None):  # the roll call then names the rank and the cause
                 raise error or dist.DistError("Another rank failed.")
         return outcome.result()
+
+
+def _attempt(action: Callable[[], object]) -> tuple[Any, Exception | None]:
+    try:
+        return action(), None
+    except (UserError, JobFailure) as error:
+        return None, error
 
 
 @contextmanager

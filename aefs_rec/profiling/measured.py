@@ -1,6 +1,7 @@
 """What a finished run held, and how it used its tables."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 CURVE_POINTS = 48
 
 
-def profile_run(run: Path, backbones: list[str]) -> Profile:
+def profile_run(run: Path, backbones: Collection[str] = ()) -> Profile:
     model = SavedModel(run, backbones)
     metrics, schema, train = model.folder.metrics(), model.schema, model.config.train
     widths, cost = model.method.table_widths, metrics["cost"]

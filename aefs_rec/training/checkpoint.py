@@ -1,6 +1,7 @@
 """Checkpoints and models: `torch.distributed.checkpoint` folders, each whole or absent.
 
-Tables are written in small pieces. Reading checks every piece, and runs no code from the folder.
+A tensor is stored in pieces of consecutive rows. Reading checks every piece, and runs no code from
+the folder, neither of which `torch.distributed.checkpoint.load` promises.
 """
 
 import io
@@ -11,6 +12,7 @@ import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +20,14 @@ import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-from torch.futures import Future
+from torchrec.distributed.types import ShardedTensor
 
+from aefs_rec.config.run import Settings
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
+from aefs_rec.metrics import UsualUnknown
 from aefs_rec.storage import cannot_write, remove, replacing, sha256, writing
-from aefs_rec.training.run_folder import Identity, RunFolder, saved_steps
 
 NOTES, IDENTITY, SEAL = "notes.json", "run.json", "seal.json"
 SEALED_BYTES = 2**20
@@ -34,21 +36,104 @@ PIECE_BYTES = 32 * 2**20
 """A stored piece is read whole, so this is the memory that saving and loading add."""
 
 
+class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`run.json`. Each checkpoint and model holds a copy. Version 1 has the first two keys only."""
+
+    format_version: int
+    data_fingerprint: str
+    """Of the vocabularies, the fitted transforms and every encoded row."""
+    encoder: dict[str, str] = {}
+    """The SHA-256 of each file in `encoder/`."""
+    settings: Settings = {}
+    """`[model]` and `[train]`, as `config.toml` lists them: later defaults play no part."""
+    unknown: dict[str, UsualUnknown] = {}
+    """By field."""
+
+
+class Checkpoint:
+    """One step's folder, as one process reads it."""
+
+    def __init__(self, folder: Path, step: int, identity: Identity) -> None:
+        """Refuses one that is missing, another run's, or mixed from several."""
+        self.step, self.path = step, _step_path(folder, step)
+        with self._loading():
+            if identity != msgspec.json.decode((self.path / IDENTITY).read_bytes(), type=Identity):
+                raise ValueError("it belongs to a run with other data, settings or format version")
+            if identity.format_version > 1:
+                for name, recorded in msgspec.json.decode((self.path / SEAL).read_bytes()).items():
+                    if sha256(self.path / name, SEALED_BYTES) != recorded:
+                        raise ValueError(f"{name} is damaged, or from another checkpoint")
+            self.notes = (self.path / NOTES).read_bytes()
+            msgspec.json.decode(self.notes)
+
+    def read(self, state: dict[str, Any], prefix: str = "") -> None:
+        """Fill this rank's part of `state`, which must match all that is stored under `prefix`."""
+        flat = flatten(state, prefix)
+        with self._loading():
+            stored = {name for name in self._index.state_dict_metadata if name.startswith(prefix)}
+            if odd := min(stored ^ flat.keys(), default=None):
+                raise ValueError(f"it {'has an unknown' if odd in stored else 'lacks the'} {odd}")
+        for name, tensor in flat.items():
+            if (shape := self.shape(name)) != (wanted := tuple(tensor.size())):
+                raise UserError(f"Cannot load {self.path}: {name} is {shape}, not {wanted}")
+            first, own = local_rows(tensor)
+            for piece in self.pieces(name):
+                start, stop = _span(piece)
+                low, high = max(start, first), min(stop, first + len(own))
+                if low < high:
+                    rows = self.rows(name, piece)[low - start : high - start]
+                    own[low - first : high - first].copy_(rows)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        with self._loading():
+            return tuple(self._index.state_dict_metadata[name].size)
+
+    def pieces(self, name: str) -> list[ChunkStorageMetadata]:
+        """Where a tensor's pieces lie in it, from its first row to its last."""
+        with self._loading():
+            stored = self._index.state_dict_metadata[name]
+            pieces = sorted((one for one in stored.chunks if one.sizes.numel()), key=_span)
+            edges = [0, *(edge for one in pieces for edge in _span(one))]
+            whole = sum(one.sizes.numel() for one in pieces) == stored.size.numel()
+            if not whole or edges[:-1:2] != edges[1::2]:  # each starts where the one before stops
+                raise ValueError(f"its index is damaged at {name}")
+        return pieces
+
+    def rows(self, name: str, piece: ChunkStorageMetadata) -> Tensor:
+        """Each piece is a zip archive, whose checksums torch writes but never checks."""
+        with self._loading():
+            place = self._index.storage_data[MetadataIndex(name, piece.offsets)]
+            with (self.path / place.relative_path).open("rb") as file:
+                file.seek(place.offset)
+                stored = file.read(place.length)
+            if zipfile.ZipFile(io.BytesIO(stored)).testzip() is not None:
+                raise ValueError(f"{place.relative_path} is damaged: a checksum is wrong")
+            return torch.atleast_1d(torch.load(io.BytesIO(stored), "cpu", weights_only=True))
+
+    @cached_property
+    def _index(self) -> Any:
+        with (self.path / ".metadata").open("rb") as file:
+            return _IndexUnpickler(file).load()
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # damaged files raise all sorts
+            raise UserError(f"Cannot load {self.path}: {_first_line(error)}") from None
+
+
 class Checkpoints:
-    """Each rank writes and reads only its own shards. All methods but `path` are collective."""
+    """A run's checkpoints, or its models. Each rank writes and reads its own shards. Collective."""
 
-    def __init__(self, folder: Path, world: World, identity: Identity | None = None) -> None:
-        """With an `identity`, checkpoints carry it, and those of another run are refused."""
+    def __init__(self, folder: Path, world: World, identity: Identity) -> None:
         self._folder, self._world, self._identity = folder, world, identity
-
-    def path(self, step: int) -> Path:
-        return _step_path(self._folder, step)
 
     def latest(self) -> int | None:
         return self._world.on_first(lambda: max(saved_steps(self._folder), default=None))
 
     def save(self, step: int, state: dict[str, Any], notes: bytes = b"{}") -> None:
-        path, world = self.path(step), self._world
+        path, world = _step_path(self._folder, step), self._world
 
         def start() -> Path:
             with writing(path):
@@ -68,41 +153,26 @@ class Checkpoints:
                 options: Any = {"planner": _Pieces(), "process_group": world.host_group}
                 dcp.save(flatten(state), storage_writer=writer, **options)
             except dcp.CheckpointException as failure:
+                cause = _first_line(failure.failures[min(failure.failures)][0])
                 # torch.save reports a full disk as a wrong position.
                 full = world.on_first(lambda: shutil.disk_usage(self._folder).free < 2**20)
-                cause = "the disk is full" if full else _cause_of(failure)
-                raise cannot_write(path, cause) from None
+                raise cannot_write(path, "the disk is full" if full else cause) from None
             world.on_first(complete)
 
-    def check(self, step: int) -> None:
-        self._world.on_first(lambda: _check(self.path(step), self._identity))
+    def check(self, step: int) -> Checkpoint:
+        return self._world.on_first(lambda: Checkpoint(self._folder, step, self._identity))
 
     def load(self, step: int, state: dict[str, Any]) -> bytes:
         """Fill `state` in place, and return the notes."""
-        self.check(step)
-        with self.reading(step) as path:
-            read(path, state)
-            notes = (path / NOTES).read_bytes()
-            msgspec.json.decode(notes)
-        return notes
-
-    @contextmanager
-    def reading(self, step: int) -> Iterator[Path]:
-        """An error in the block, on any rank, is raised on all. It may hold no collective."""
-        problem = None
-        try:
-            with loading(self.path(step)):
-                yield self.path(step)
-        except UserError as error:
-            problem = error
-        for first in filter(None, self._world.gather(problem)):
-            raise first
+        checkpoint = self.check(step)
+        self._world.on_each(lambda: checkpoint.read(state))
+        return checkpoint.notes
 
     def keep_only(self, steps: Collection[int | None]) -> None:
         def prune() -> None:
             with writing(self._folder):
                 for step in set(saved_steps(self._folder)).difference(steps):
-                    remove(self.path(step))
+                    remove(_step_path(self._folder, step))
             # The run's lock keeps other writers out, so any scratch here is a killed job's.
             for path in self._folder.glob("*scratch-*"):
                 shutil.rmtree(path, ignore_errors=True)
@@ -110,16 +180,10 @@ class Checkpoints:
         self._world.on_first(prune)
 
 
-def best_model(folder: RunFolder, world: World) -> tuple[Checkpoints, int]:
-    """A run's models, and the step of its best."""
-    return Checkpoints(folder.models, world, folder.identity()), world.on_first(folder.best_step)
-
-
-def best_model_path(folder: RunFolder) -> Path:
-    """For a process that reads it alone."""
-    path = _step_path(folder.models, folder.best_step())
-    _check(path, folder.identity())
-    return path
+def saved_steps(folder: Path) -> list[int]:
+    """Of the checkpoints or the models in `folder`, in ascending order."""
+    names = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
 
 
 def _step_path(folder: Path, step: int) -> Path:
@@ -131,29 +195,7 @@ def seal(path: Path) -> None:
     (path / SEAL).write_bytes(msgspec.json.encode(files))
 
 
-def _check(path: Path, identity: Identity | None) -> None:
-    """Refuse a checkpoint that is missing, another run's, or mixed from several."""
-    with loading(path):
-        stored = msgspec.json.decode((path / IDENTITY).read_bytes(), type=Identity | None)
-        if identity not in (None, stored):
-            raise ValueError("it belongs to a run with other data, settings or format version")
-        if stored and stored.format_version > 1:
-            for name, recorded in msgspec.json.decode((path / SEAL).read_bytes()).items():
-                if sha256(path / name, SEALED_BYTES) != recorded:
-                    raise ValueError(f"{name} is damaged, or from another checkpoint")
-
-
-@contextmanager
-def loading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, dcp.CheckpointException) as error:  # damaged files raise all sorts
-        raise UserError(f"Cannot load {path}: {_cause_of(error)}") from None
-
-
-def _cause_of(error: BaseException) -> str:
-    if isinstance(error, dcp.CheckpointException):
-        error, _ = error.failures[min(error.failures)]
+def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
@@ -166,53 +208,38 @@ def flatten(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def local_rows(table: ShardedTensor) -> tuple[int, Tensor]:
-    """The first row that this rank holds, and its rows."""
-    (shard,) = table.local_shards()
+def local_rows(tensor: Tensor | ShardedTensor) -> tuple[int, Tensor]:
+    """The first row that this rank holds, and a view of its rows. A scalar is one row."""
+    if not isinstance(tensor, ShardedTensor):
+        return 0, torch.atleast_1d(tensor.detach())
+    (shard,) = tensor.local_shards()
     return shard.metadata.shard_offsets[0], shard.tensor.detach()
 
 
-def read(folder: Path, state: dict[str, Any], prefix: str = "") -> None:
-    """Fill this rank's part of `state`, which must match all that is stored under `prefix`."""
-    flat, reader = flatten(state, prefix), _Reader(folder)
-    stored = {
-        name for name in reader.read_metadata().state_dict_metadata if name.startswith(prefix)
-    }
-    if odd := sorted(stored ^ flat.keys()):
-        raise ValueError(f"it {'has an unknown' if odd[0] in stored else 'lacks the'} {odd[0]}")
-    dcp.load(flat, storage_reader=reader, no_dist=True)
-
-
-def stored_pieces(folder: Path, name: str) -> tuple[torch.Size, list[ChunkStorageMetadata]]:
-    """A stored table's shape, and where its pieces lie in it."""
-    table: Any = _Reader(folder).read_metadata().state_dict_metadata[name]
-    return table.size, table.chunks
-
-
-def read_piece(folder: Path, name: str, piece: ChunkStorageMetadata) -> Tensor:
-    reader = _Reader(folder)
-    return reader.piece(reader.read_metadata().storage_data[MetadataIndex(name, piece.offsets)])
+def _span(piece: ChunkStorageMetadata) -> tuple[int, int]:
+    """Its first row, and the one after its last."""
+    return (piece.offsets[0], piece.offsets[0] + piece.sizes[0]) if piece.sizes else (0, 1)
 
 
 class _Pieces(dcp.DefaultSavePlanner):
+    """Cuts each shard of a table into pieces of `PIECE_BYTES`."""
+
     def create_local_plan(self) -> dcp.SavePlan:
         plan = super().create_local_plan()
         self.plan = replace(plan, items=[piece for item in plan.items for piece in self._cut(item)])
         return self.plan
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+    def resolve_data(self, write_item: Any) -> Any:
         if not isinstance(table := self.state_dict[write_item.index.fqn], ShardedTensor):
             return super().resolve_data(write_item)
-        assert write_item.tensor_data is not None
-        (first, rows), piece = local_rows(table), write_item.tensor_data.chunk
-        return rows.narrow(0, piece.offsets[0] - first, piece.sizes[0])
+        (first, rows), (start, stop) = local_rows(table), _span(write_item.tensor_data.chunk)
+        return rows[start - first : stop - first]
 
-    def _cut(self, item: dcp.WriteItem) -> Iterator[dcp.WriteItem]:
+    def _cut(self, item: Any) -> Iterator[dcp.WriteItem]:
         if not isinstance(self.state_dict[item.index.fqn], ShardedTensor):
             yield item
             return
         data = item.tensor_data
-        assert data is not None
         (first, *corner), (rows, *widths) = data.chunk.offsets, data.chunk.sizes
         step = max(PIECE_BYTES // (data.properties.dtype.itemsize * math.prod(widths)), 1)
         for start in range(0, rows, step):
@@ -226,47 +253,6 @@ class _Pieces(dcp.DefaultSavePlanner):
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> None:
         """It would record the folder's path, and run folders get shared."""
-
-
-class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
-            index = _IndexUnpickler(file).load()
-        for name, stored in index.state_dict_metadata.items():
-            if not _is_covered(stored):
-                raise ValueError(f"its index is damaged at {name}")
-        return index
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        for item in plan.items:
-            piece = self.piece(self.storage_data[item.storage_index])
-            spans = zip(item.storage_offsets, item.lengths, strict=True)
-            wanted = piece[tuple(slice(start, start + length) for start, length in spans)]
-            planner.resolve_tensor(item).detach().copy_(wanted)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
-
-    def piece(self, place: Any) -> Tensor:
-        """Each piece is a zip archive, whose checksums torch writes but never checks."""
-        with Path(self.path, place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            stored = io.BytesIO(file.read(place.length))
-        with zipfile.ZipFile(stored) as archive:
-            if archive.testzip() is not None:
-                raise ValueError(f"{place.relative_path} is damaged: a checksum is wrong")
-        stored.seek(0)
-        return torch.load(stored, map_location="cpu", weights_only=True)
-
-
-def _is_covered(stored: dcp.TensorStorageMetadata) -> bool:
-    """Whether the pieces are consecutive ranges of whole rows. torch would leave a gap unfilled."""
-    row = 0
-    for piece in sorted(stored.chunks, key=lambda piece: piece.offsets):
-        if piece.offsets[:1] not in ((), (row,)) or any(piece.offsets[1:]):
-            return False
-        row += math.prod(piece.sizes[:1])
-    return sum(piece.sizes.numel() for piece in stored.chunks) == stored.size.numel()
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -26,7 +26,6 @@ from aefs_rec.metrics import (
     user_imbalance,
 )
 from aefs_rec.serving.scorer import SCORING_ROWS, Scores, in_slices
-from aefs_rec.training.checkpoint import best_model
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 
@@ -109,10 +108,10 @@ class TrainedRun:
         # Scoring needs no optimizer state, and SGD has none. It is in float32, as a bundle's is.
         scoring = {"table_optimizer": "sgd", "precision": "float32", "wire_precision": "float32"}
         config = folder.config().updated({"train": scoring})
-        models, step = best_model(folder, world)
+        best = world.on_first(folder.best_model)
         self.encoder, self.unknown = folder.encoder(), folder.identity().unknown
         self.pipeline = Pipeline(self.encoder.schema, config, world)
-        models.load(step, self.pipeline.model_state())
+        world.on_each(lambda: best.read(self.pipeline.model_state()))
 
     @property
     def scorer(self) -> Self:

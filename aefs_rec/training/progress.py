@@ -14,8 +14,8 @@ import torch
 from msgspec import Struct
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.profiler import profile
+from torchrec.distributed.types import ShardedTensor
 from tqdm import tqdm
 
 from aefs_rec.distributed.world import World

@@ -19,9 +19,10 @@ from aefs_rec.data.readers import check_not_input
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder, Recipe
-from aefs_rec.metrics import UnknownCounter, UsualUnknown, sample
+from aefs_rec.metrics import UnknownCounter, sample
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
+from aefs_rec.training.checkpoint import Checkpoint, Identity, saved_steps
 
 FORMAT_VERSION = 2
 MAY_CHANGE = {
@@ -40,20 +41,6 @@ MAY_CHANGE = {
 """Settings under [train] that a resumed run may change."""
 LOCK_SECONDS = 2
 """How long a job waits for the one before it to end."""
-
-
-class Identity(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`run.json`. Each checkpoint and model holds a copy. Version 1 has the first two keys only."""
-
-    format_version: int
-    data_fingerprint: str
-    """Of the vocabularies, the fitted transforms and every encoded row."""
-    encoder: dict[str, str] = {}
-    """The SHA-256 of each file in `encoder/`."""
-    settings: Settings = {}
-    """Those that may not change, as `config.toml` lists them: later defaults play no part."""
-    unknown: dict[str, UsualUnknown] = {}
-    """By field."""
 
 
 class RunFolder:
@@ -91,10 +78,10 @@ class RunFolder:
 
     def _checked_config(self) -> Config:
         trained, config = self.identity().settings, load_config(self._config)
-        if trained and (changed := _changes(_fixed(trained), _fixed(read_settings(self._config)))):
+        if trained and (changed := _fixed_changes(trained, read_settings(self._config))):
             raise UserError(
                 f"{self._config} is not what the model was trained with: "
-                f"{'; '.join(changed.values())}. Put the run's own back."
+                f"{'; '.join(changed)}. Put the run's own back."
             )
         return config
 
@@ -124,11 +111,19 @@ class RunFolder:
             raise UserError(f"{self.path} is unfinished, and has no model yet.")
         return steps[-1]
 
+    def best_model(self) -> Checkpoint:
+        identity = self.identity()
+        return Checkpoint(self.models, self.best_step(), identity)
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        steps = saved_steps(self.checkpoints)
+        return Checkpoint(self.checkpoints, steps[-1], self.identity()) if steps else None
+
     def metrics(self) -> dict[str, Any]:
-        try:
-            return msgspec.json.decode(self._metrics.read_bytes())
-        except (OSError, msgspec.DecodeError) as error:
-            raise UserError(f"{self.path} is not a finished run: {error}") from None
+        metrics = _read_metrics(self._metrics)
+        if metrics.get("best_step") != self.best_step():
+            raise UserError(f"{self.path} is not a finished run: it has no metrics of its model.")
+        return metrics
 
     def warnings(self) -> list[str]:
         """What a user of its model should know."""
@@ -163,8 +158,11 @@ class RunFolder:
         if config == load_config(self._config):
             return
         stored, now = read_settings(self._config), config.settings()
-        train = {key: value for key, value in now["train"].items() if key in MAY_CHANGE}
-        stored |= {"data": now["data"], "train": _fixed(stored)["train"] | train}
+        train = {
+            key: value for key, value in stored.get("train", {}).items() if key not in MAY_CHANGE
+        }
+        train |= {key: value for key, value in now["train"].items() if key in MAY_CHANGE}
+        stored |= {"data": now["data"], "train": train}
         write_whole(self._config, msgspec.toml.encode(stored))
 
     def reopen(self) -> None:
@@ -178,20 +176,15 @@ class RunFolder:
 
     def check_place(self, data: DataConfig) -> None:
         """Refuse a folder that has another use, holds the input, or would be read as input."""
-        self._check_vacant()
-        for path in (self.path, self._encoder / "vocabularies.parquet"):
-            check_not_input(path, *data.locations)
-
-    def _check_vacant(self) -> None:
-        """Refuse a folder with files that are not a run's."""
         names = {path.name for path in self.path.glob("*") if not path.name.startswith(SCRATCH)}
         if names - {self._lock.name, self.search.name} and not self.is_run():
             raise UserError(f"{self.path} holds files, but no run. Choose another --out.")
+        for path in (self.path, self._encoder / "vocabularies.parquet"):
+            check_not_input(path, *data.locations)
 
     def _claim(self, lock: FileLock, config: Config, data: Prepared) -> str:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._check_vacant()
             lock.acquire()
         except Timeout:
             raise UserError(
@@ -216,7 +209,7 @@ class RunFolder:
         with writing(self._encoder), replacing(self._encoder) as new:
             data.encoder.save(new)
             checksums = {path.name: sha256(path) for path in sorted(new.iterdir())}
-            settings = _fixed(config.settings())
+            settings = {name: config.settings()[name] for name in ("model", "train")}
             identity = Identity(FORMAT_VERSION, data.fingerprint, checksums, settings, unknown)
             write_json(self._identity, identity)
         write_whole(self._config, config.to_toml().encode())
@@ -229,12 +222,11 @@ class RunFolder:
             return None
 
     def _check_same(self, config: Config, data: Prepared) -> None:
-        stored = self._checked_config()
-        lines = [*_changes(_fixed(stored.settings()), _fixed(config.settings())).values()]
+        before, now = self._checked_config().settings(), config.settings()
+        lines = _fixed_changes(before, now)
         if self.identity().data_fingerprint != data.fingerprint:
-            changed = differences(stored, config, "data")
-            changed.pop("cache", None)
-            lines += changed.values() or ["the rows in its data files were different"]
+            changed = changes(before, now, "data", {"cache"})
+            lines += changed or ["the rows in its data files were different"]
         if lines:
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(lines)}. Choose another --out."
@@ -246,9 +238,7 @@ class RunFolder:
         records = [path for path in (self._metrics, self._last_metrics) if path.exists()]
         if not records or not saved_steps(self.models):
             return
-        finished = self.best_step()
-        with suppress(OSError, msgspec.DecodeError, KeyError):
-            finished = msgspec.json.decode(records[0].read_bytes())["best_step"]
+        finished = _read_metrics(records[0]).get("best_step", self.best_step())
         if max(saved_steps(self.checkpoints), default=-1) < finished:
             raise UserError(
                 f"{self.path} holds a finished model, but not the checkpoint to go on from. To "
@@ -256,30 +246,27 @@ class RunFolder:
             )
 
 
-def saved_steps(folder: Path) -> list[int]:
-    """Of the checkpoints or the models in `folder`, in ascending order."""
-    names = (path.name.removeprefix("step-") for path in folder.glob("step-*"))
-    return sorted(int(name) for name in names if name.isdecimal())
+def _read_metrics(file: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=dict)
+    except (OSError, msgspec.DecodeError):
+        return {}
 
 
-def differences(before: Config, now: Config, section: str) -> dict[str, str]:
+def changes(before: Settings, now: Settings, section: str, but: Collection[str] = ()) -> list[str]:
     """A phrase for each setting of a section that has changed."""
-    return _changes(*({section: config.settings()[section]} for config in (before, now)))
 
-
-def _changes(before: Settings, now: Settings) -> dict[str, str]:
     def shown(value: object) -> str:
         return "unset" if value is None else msgspec.json.encode(value).decode()
 
-    return {
-        key: f"{section}.{key} was {shown(old)}, not {shown(new)}"
-        for section in before
-        for key in now[section] | before[section]
-        if (old := before[section].get(key)) != (new := now[section].get(key))
-    }
+    old, new = before.get(section, {}), now.get(section, {})
+    return [
+        f"{section}.{key} was {shown(old.get(key))}, not {shown(new.get(key))}"
+        for key in new | old
+        if key not in but and old.get(key) != new.get(key)
+    ]
 
 
-def _fixed(settings: Settings) -> Settings:
-    """Those that a run keeps for life. Its data is known by the fingerprint instead."""
-    train = {key: one for key, one in settings.get("train", {}).items() if key not in MAY_CHANGE}
-    return {"model": settings.get("model", {}), "train": train}
+def _fixed_changes(before: Settings, now: Settings) -> list[str]:
+    """In the settings that a run keeps for life. Its data is known by the fingerprint instead."""
+    return changes(before, now, "model") + changes(before, now, "train", MAY_CHANGE)

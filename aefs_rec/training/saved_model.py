@@ -18,8 +18,6 @@ from aefs_rec.features.block import Block
 from aefs_rec.selection import build_method
 from aefs_rec.serving.bundle import TableLayout
 from aefs_rec.serving.scorer import RowSource, Scorer
-from aefs_rec.training import checkpoint
-from aefs_rec.training.checkpoint import best_model_path, loading
 from aefs_rec.training.job import data_of_run
 from aefs_rec.training.run_folder import RunFolder
 
@@ -30,10 +28,9 @@ class SavedModel:
     def __init__(self, run: Path, backbones: Collection[str] = ()) -> None:
         self.folder = RunFolder(run, backbones)
         self.config, self.encoder = self.folder.config(), self.folder.encoder()
-        self.schema, self._path = self.encoder.schema, best_model_path(self.folder)
+        self.schema, self._stored = self.encoder.schema, self.folder.best_model()
         self.method = build_method(self.schema, self.config.model, self.config.train.seed)
-        with loading(self._path):
-            checkpoint.read(self._path, self.method.state_dict(), "dense.")
+        self._stored.read(self.method.state_dict(), "dense.")
         layout = RowLayout.of(self.schema.total_rows)
         initial = initial_rows(layout, self.method.table_widths, self.config.train)
         self.layouts = {
@@ -82,10 +79,7 @@ class SavedModel:
 
     def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
         key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
-        with loading(self._path):
-            _, pieces = checkpoint.stored_pieces(self._path, key)
-        for piece in sorted(pieces, key=lambda piece: piece.offsets[0]):
-            with loading(self._path):
-                rows = checkpoint.read_piece(self._path, key, piece).numpy()
+        for piece in self._stored.pieces(key):
+            rows = self._stored.rows(key, piece).numpy()
             for start in range(0, len(rows), BLOCK_ROWS):
                 yield piece.offsets[0] + start, rows[start : start + BLOCK_ROWS, :width]

@@ -18,8 +18,6 @@ from aefs_rec.metrics import measure_selection, paper_savings
 from aefs_rec.selection import method_class
 from aefs_rec.selection.base import Method, Outcome, Search, Validation
 from aefs_rec.storage import write_whole
-from aefs_rec.training import checkpoint
-from aefs_rec.training.checkpoint import Checkpoints
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
@@ -59,13 +57,10 @@ class FinishedSearch:
 
     def read_last(self, states: dict[str, Any], name: str = "") -> None:
         run = RunFolder(self.folder.path / name)
-        checkpoints = Checkpoints(run.checkpoints, self.world, run.identity())
-        if (step := checkpoints.latest()) is None:
+        if (last := self.world.on_first(run.last_checkpoint)) is None:
             raise UserError(f"Retraining needs the search's last checkpoint, in {run.checkpoints}.")
-        checkpoints.check(step)
-        with checkpoints.reading(step) as path:
-            for prefix, state in states.items():
-                checkpoint.read(path, state, prefix)
+        for prefix, state in states.items():
+            self.world.on_each(partial(last.read, state, prefix))
 
 
 @dataclass(frozen=True)

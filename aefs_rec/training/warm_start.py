@@ -1,13 +1,15 @@
 """Starting from an earlier run's best model, on data whose ids have other rows."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torchrec.distributed.types import ShardedTensor
 
 from aefs_rec.config.run import Config
 from aefs_rec.distributed.world import World
@@ -15,21 +17,20 @@ from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.schema import Schema
-from aefs_rec.training import checkpoint
-from aefs_rec.training.checkpoint import Checkpoints, best_model
+from aefs_rec.training.checkpoint import Checkpoint, flatten, local_rows
 from aefs_rec.training.pipeline import Pipeline
-from aefs_rec.training.run_folder import RunFolder, differences
+from aefs_rec.training.run_folder import RunFolder, changes
 
 logger = logging.getLogger(__name__)
 
+Ids = NDArray[np.int64]
 MAY_CHANGE = {"dropout", "warmup_steps", "pretrain_epochs"}
 """Settings under [model] in which a warm start may differ from the earlier run."""
 
 
 def check_warm_start(config: Config, schema: Schema, earlier: RunFolder, world: World) -> None:
-    best_model(earlier, world)
-    changed = differences(earlier.config(), config, "model")
-    lines = [line for key, line in changed.items() if key not in MAY_CHANGE]
+    world.on_first(earlier.best_model)
+    lines = changes(earlier.config().settings(), config.settings(), "model", MAY_CHANGE)
     before, now = (
         [f"{field.name} ({field.kind}, table {field.table})" for field in one.fields]
         for one in (earlier.encoder().schema, schema)
@@ -44,53 +45,39 @@ def check_warm_start(config: Config, schema: Schema, earlier: RunFolder, world: 
 def warm_start(pipeline: Pipeline, encoder: Encoder, earlier: RunFolder) -> None:
     """New ids keep their initial rows. No rank holds more than a piece of the earlier tables."""
     world, tables, settings = pipeline.world, pipeline.tables, pipeline.config.train
-    models, best = best_model(earlier, world)
-    models.check(best)
-    with models.reading(best) as path:
-        checkpoint.read(path, pipeline.method.state_dict(), "dense.")
-    moves = Moves(earlier.encoder(), encoder)
-    for name, table in checkpoint.flatten(tables.state(), "tables.").items():
-        kept = _carry_over(models, best, name, table, moves, world)
+    best, before = world.on_first(earlier.best_model), earlier.encoder()
+    world.on_each(lambda: best.read(pipeline.method.state_dict(), "dense."))
+    move = partial(_moved_ids, before, encoder)
+    for name, table in flatten(tables.state(), "tables.").items():
+        kept = _carry_over(best, name, table, move, world)
     # Without its squared gradients, a well-trained row would take the large steps of a new one.
-    checkpoints = Checkpoints(earlier.checkpoints, world, earlier.identity())
-    last = checkpoints.latest()
-    if last is not None and earlier.config().train.table_optimizer == settings.table_optimizer:
-        checkpoints.check(last)
-        for name, table in checkpoint.flatten(tables.optimizer_state(), "table_optimizer.").items():
+    same_optimizer = earlier.config().train.table_optimizer == settings.table_optimizer
+    if same_optimizer and (last := world.on_first(earlier.last_checkpoint)):
+        for name, table in flatten(tables.optimizer_state(), "table_optimizer.").items():
             if isinstance(table, ShardedTensor):
-                _carry_over(checkpoints, last, name, table, moves, world)
+                _carry_over(last, name, table, move, world)
     logger.info(
-        f"Warm start from step {best:,} of {earlier.path}: {kept:,} of its "
-        f"{moves.before.schema.total_rows:,} rows kept, {encoder.schema.total_rows - kept:,} added."
+        f"Warm start from step {best.step:,} of {earlier.path}: {kept:,} of its "
+        f"{before.schema.total_rows:,} rows kept, {encoder.schema.total_rows - kept:,} added."
     )
 
 
-class Moves:
-    """Where the rows of one encoder are in another, with all tables laid end to end."""
-
-    def __init__(self, before: Encoder, now: Encoder) -> None:
-        self.before, self._now = before, now
-
-    def __call__(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """-1 for a row that has no place."""
-        moved, first_before, first_now = np.full(len(ids), -1), 0, 0
-        for table, rows in self.before.schema.tables.items():
-            inside = np.flatnonzero((ids >= first_before) & (ids < first_before + rows))
-            found = self._in_table(table, ids[inside] - first_before)
-            moved[inside] = np.where(found < 0, -1, found + first_now)
-            first_before += rows
-            first_now += self._now.schema.tables[table]
-        return moved
-
-    def _in_table(self, table: str, rows: NDArray[np.int64]) -> NDArray[np.int64]:
-        before, now = (one.vocabularies.get(table) for one in (self.before, self._now))
-        if before is None or now is None:
-            same = _meaning(self.before, table) == _meaning(self._now, table)
-            return rows if same else np.full_like(rows, -1)
-        moved, known = rows.copy(), rows > 0  # the unknown row stays first
-        found = now.ids(before.tokens.take(rows[known] - 1))
-        moved[known] = np.where(found > 0, found, -1)
-        return moved
+def _moved_ids(before: Encoder, now: Encoder, ids: Ids) -> Ids:
+    """Where rows of one encoder are in another, with all tables end to end; -1 for nowhere."""
+    moved, first_before, first_now = np.full(len(ids), -1), 0, 0
+    for table, size in before.schema.tables.items():
+        inside = np.flatnonzero((ids >= first_before) & (ids < first_before + size))
+        rows = ids[inside] - first_before
+        if table in before.vocabularies and table in now.vocabularies:
+            known = rows > 0  # the unknown row stays first
+            tokens = before.vocabularies[table].tokens.take(rows[known] - 1)
+            rows[known] = now.vocabularies[table].ids(tokens)
+            moved[inside] = np.where(known & (rows == 0), -1, rows + first_now)
+        elif _meaning(before, table) == _meaning(now, table):
+            moved[inside] = rows + first_now
+        first_before += size
+        first_now += now.schema.tables[table]
+    return moved
 
 
 def _meaning(encoder: Encoder, table: str) -> object:
@@ -102,20 +89,18 @@ def _meaning(encoder: Encoder, table: str) -> object:
 
 
 def _carry_over(
-    source: Checkpoints, step: int, name: str, table: ShardedTensor, moves: Moves, world: World
+    source: Checkpoint, name: str, table: ShardedTensor, move: Callable[[Ids], Ids], world: World
 ) -> int:
     """Ranks take turns to read pieces, and send each row to its owner. Returns the rows moved."""
-    with source.reading(step) as path:
-        (rows_before, *widths), pieces = checkpoint.stored_pieces(path, name)
+    (rows_before, *widths), pieces = source.shape(name), source.pieces(name)
     before, now = RowLayout.of(rows_before), RowLayout.of(table.size(0))
-    first, shard = checkpoint.local_rows(table)
+    first, shard = local_rows(table)
     starts, moved = world.gather(first), 0
     for turn in range(0, len(pieces), world.size):
         values, ids = torch.empty(0, *widths), np.empty(0, np.int64)
-        with source.reading(step) as path:
-            for piece in pieces[turn + world.rank :][:1]:
-                values = checkpoint.read_piece(path, name, piece)
-                ids = moves(before.ids_at(piece.offsets[0], len(values)))
+        for piece in pieces[turn + world.rank :][:1]:
+            values = source.rows(name, piece)
+            ids = move(before.ids_at(piece.offsets[0], len(values)))
         kept = torch.from_numpy(ids >= 0)
         places, order = torch.from_numpy(now.place_of(ids))[kept].sort()
         sent = torch.searchsorted(places, torch.tensor([*starts, now.places])).diff()

@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.selection.base import Clock
-from aefs_rec.training import checkpoint
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import train_on
 from aefs_rec.training.progress import Progress
@@ -101,7 +100,7 @@ def inspect(pipeline, data, run):
     if method.config.method == "optfs":
         return whole_table(pipeline, "main")
     for part, state in pipeline.model_state().items():
-        checkpoint.read(max(run.glob("checkpoints/step-*")), state, f"{part}.")
+        RunFolder(run).last_checkpoint().read(state, f"{part}.")
     ((batch, main),) = pipeline.vectors(data.batches("test", 1000))
     if method.config.method == "mvfs":
         return method.controller(main.dense(), method.trained_steps).mean(0).cpu()
