@@ -1,10 +1,10 @@
 """Exact metrics from every row's score, the calibrating shift, and signs of a faulty model."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -14,6 +14,7 @@ from aefs_rec.features.block import Block
 from aefs_rec.features.encoder import Encoder
 
 Floats = NDArray[np.floating]
+T = TypeVar("T")
 
 
 class Quality(Struct, frozen=True, omit_defaults=True):
@@ -155,17 +156,18 @@ class ScoredRows:
         assert labels is not None
         return cls(logits, labels, weights, users, selected[None])
 
-    @classmethod
-    def join(cls, parts: Iterable["ScoredRows"]) -> Self:
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        joined: list[Any] = [None if one[0] is None else np.concatenate(one) for one in columns]
-        return cls(*joined)
-
     def quality(self) -> Quality:
         return measure_quality(self.logits, self.labels, self.weights, self.users)
 
     def selection(self, names: list[str]) -> Selection:
         return measure_selection(names, self.selected.sum(0).tolist(), len(self.labels))
+
+
+def join(parts: Iterable[T]) -> T:
+    """Dataclasses of arrays, row after row."""
+    every = list(parts)
+    columns = zip(*(vars(part).values() for part in every), strict=True)
+    return type(every[0])(*(None if one[0] is None else np.concatenate(one) for one in columns))
 
 
 SAMPLE_IDS = 2_000_000
@@ -259,14 +261,13 @@ class UnknownCounter:
     def __init__(self, encoder: Encoder, blocks: Iterable[Block] = ()) -> None:
         self._encoder, self._rows = encoder, 0
         self._unknown = np.zeros(len(encoder.schema), np.int64)
-        for _ in self.counted(blocks):
-            pass
-
-    def counted(self, blocks: Iterable[Block]) -> Iterator[Block]:
         for block in blocks:
-            self._rows += len(block)
-            self._unknown += np.append((block.ids == 0).sum(0), (block.list_lengths == 0).sum(0))
-            yield block
+            self.count(block)
+
+    def count(self, block: Block) -> Block:
+        self._rows += len(block)
+        self._unknown += np.append((block.ids == 0).sum(0), (block.list_lengths == 0).sum(0))
+        return block
 
     def rates(self) -> dict[str, float]:
         hashed = {field.table_name for field in self._encoder.recipe.fields if field.hash_rows}

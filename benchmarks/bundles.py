@@ -9,8 +9,9 @@ from typing import get_args
 
 import tyro
 
-from aefs_rec.config.commands import Dtype, ExportOptions
+from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.run import Config
+from aefs_rec.config.section import Dtype
 from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.export.bundling import export
 from aefs_rec.text import size_text

@@ -20,9 +20,9 @@ import tyro
 from safetensors.torch import save_file
 from torch import nn
 
-from aefs_rec.config.commands import Dtype
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.config.run import Config
+from aefs_rec.config.section import Dtype
 from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.embedding.layout import InitialRows
 from aefs_rec.features.encoder import Encoder, Recipe
@@ -70,7 +70,7 @@ def random_bundle(workload: Workload, dtype: Dtype, folder: Path) -> Predictor:
     for name, width in method.table_widths.items():
         layouts[name] = layout = bundle.TableLayout(rows, 1, InitialRows(0, width, 0.1))
         pieces = ((ids, layout.initial(ids)) for ids in np.array_split(np.arange(rows), 256))
-        write_table(folder / bundle.table_file(name), layout, stored_dtype(dtype, width), pieces)
+        write_table(folder / bundle.TABLES[name], layout, stored_dtype(dtype, width), pieces)
     bundle.write_json(folder / bundle.DESCRIPTION, bundle.Description(config, 0, layouts))
     bundle.seal(folder)
     return Predictor(folder)

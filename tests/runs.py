@@ -72,7 +72,7 @@ def train(size, log, out, *more, sabotage=None, expect=0):
 def scores(world, run, file):
     trained = TrainedRun(RunFolder(run), world)
     blocks = encode_files(str(file), trained.encoder, labelled=False)
-    result = sigmoid(np.concatenate([scores.logits for scores in trained.score(blocks)]))
+    result = sigmoid(np.concatenate([trained.score(block).logits for block in blocks]))
     trained.close()
     return result
 

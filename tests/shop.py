@@ -89,7 +89,7 @@ def train(world, settings, run):
     train_on(world, settings, load_data(settings.data), run)
     with closing(TrainedRun(RunFolder(run), world)) as trained:
         blocks = encode_files(settings.data.test_path, trained.encoder, labelled=False)
-        return sigmoid(np.concatenate([scores.logits for scores in trained.score(blocks)]))
+        return sigmoid(np.concatenate([trained.score(block).logits for block in blocks]))
 
 
 def train_and_export(world, files):

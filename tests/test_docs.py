@@ -138,7 +138,7 @@ def test_a_pages_links_and_settings_exist(page, tmp_path):
     for block in blocks(page, "toml"):
         file.write_text(block)
         load_config(file)
-        load_comparison(file, {})
+        load_comparison(file)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 import tyro
@@ -50,6 +50,10 @@ class ConfigFlags(msgspec.Struct, kw_only=True):
     preset: Annotated[str | None, tyro.conf.arg(metavar=f"{{{','.join(PRESETS)}}}")] = None
     """Settings to start from. The file overrides them."""
 
+    @classmethod
+    def defaults(cls, file: Path | None, preset: str | None) -> Self:
+        return cls(settings=load_config(file, preset))
+
 
 F = TypeVar("F", bound=ConfigFlags)
 
@@ -59,7 +63,6 @@ def parse_with_config(command: str, kind: type[F], arguments: list[str]) -> F:
     early.add_argument("--config", type=Path)
     early.add_argument("--preset")
     sources, _ = early.parse_known_args(arguments)
-    base = load_config(sources.config, sources.preset)
-    flags = parse(command, kind, arguments, default=kind(settings=base))
+    flags = parse(command, kind, arguments, default=kind.defaults(sources.config, sources.preset))
     flags.settings = flags.settings.updated({}, "flags")
     return flags

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
+import psutil
 import tyro
 
 from aefs_rec.cli.flags import ConfigFlags, parse_with_config
@@ -67,12 +68,8 @@ def _measure(flags: ProfileFlags, run: Path) -> "Profile":
     check_run(run, "a run folder (a config goes after --config)")
     model = flags.settings.model
     named = {"model": {"backbone": model.backbone, "aux_backbone": model.aux_backbone}}
-    if (
-        flags.settings != Config().updated(named)
-        or flags.cluster
-        or flags.gpu_memory
-        or flags.host_memory
-    ):
+    hardware = flags.cluster or flags.gpu_memory or flags.host_memory
+    if hardware or flags.settings != Config().updated(named):
         raise UserError(
             "A run is profiled as it ran. To estimate it with other settings or on another "
             f"cluster, pass --config {run / 'config.toml'} in its place."
@@ -92,10 +89,12 @@ def _estimate(flags: ProfileFlags) -> "Profile":
     if flags.settings.train.device == ("cpu" if flags.gpu_memory else "cuda"):
         raise UserError("--gpu-memory goes with train.device cuda, and not with cpu.")
     check_installation()
-    from aefs_rec.profiling.estimate import Cluster, estimate
+    from aefs_rec.distributed.planner import Hardware
+    from aefs_rec.profiling.estimate import estimate
     from aefs_rec.training.job import data_of_run
 
     gpu, host = (None if size is None else round(size * 1e9) for size in sizes)
-    cluster = Cluster(int(shape[1] or 1), int(shape[2]), gpu, host)
+    each = (host or psutil.virtual_memory().total) // int(shape[2])
+    cluster = Hardware(int(shape[1] or 1) * int(shape[2]), int(shape[2]), each, gpu)
     data = data_of_run(flags.settings, flags.out)
     return estimate(flags.settings, data, cluster)

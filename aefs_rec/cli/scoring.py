@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import msgspec
+import pyarrow as pa
 import tyro
 
 from aefs_rec.cli.flags import parse
@@ -17,14 +18,11 @@ from aefs_rec.cli.training import name_jumps, quality_line, unknown_text
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.data import Format
+from aefs_rec.data.scores import check_destination, write_scores
+from aefs_rec.data.source import encode_and_keep, encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.metrics import UnknownCounter
-from aefs_rec.text import printable, size_text, titled
-
-if TYPE_CHECKING:
-    from aefs_rec.export.bundling import Report
-    from aefs_rec.serving.predictor import Predictor, Score
-    from aefs_rec.training.evaluate import TrainedRun
+from aefs_rec.text import printable, titled
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +44,10 @@ class ScoringFlags(ModelFlags, kw_only=True):
     encoding: str | None = None
     """Of text files. Without it, UTF-8."""
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        return {"format": self.format, "encoding": self.encoding}
+
 
 def check_run(path: Path, wanted: str = "a run folder or a bundle") -> None:
     """That `path` is a run, and that the libraries which open one are installed."""
@@ -63,31 +65,23 @@ def check_run(path: Path, wanted: str = "a run folder or a bundle") -> None:
 
 
 @contextmanager
-def open_model(flags: ModelFlags) -> Iterator["Predictor | TrainedRun"]:
-    """A run is sharded over the job's ranks. A bundle needs neither them nor TorchRec."""
-    from aefs_rec.serving.bundle import is_bundle
-
-    if is_bundle(flags.model):
-        yield open_predictor(flags)
-        return
-    check_run(flags.model)
-    from aefs_rec.training.evaluate import open_run
-    from aefs_rec.training.run_folder import RunFolder
-
-    with open_run(RunFolder(flags.model, flags.backbones)) as run:
-        yield run
-
-
-def open_predictor(flags: ModelFlags, catalogue: bool = False) -> "Predictor":
+def open_model(flags: ModelFlags, sharded: bool = True, catalogue: bool = False) -> Iterator[Any]:
+    """A `Predictor`, which needs no TorchRec, or a run `sharded` over the job's ranks."""
     from aefs_rec.serving.bundle import is_bundle
     from aefs_rec.serving.predictor import Predictor
 
     if is_bundle(flags.model):
-        return Predictor(flags.model, backbone=flags.backbones)
+        yield Predictor(flags.model, backbone=flags.backbones)
+        return
     check_run(flags.model)
     from aefs_rec.export.bundling import predictor_of_run
+    from aefs_rec.training.evaluate import open_run
 
-    return predictor_of_run(flags.model, flags.backbones, catalogue)
+    if sharded:
+        with open_run(flags.model, flags.backbones) as run:
+            yield run
+    else:
+        yield predictor_of_run(flags.model, flags.backbones, catalogue)
 
 
 class EvaluateFlags(ScoringFlags, kw_only=True):
@@ -99,14 +93,10 @@ class EvaluateFlags(ScoringFlags, kw_only=True):
 
 def evaluate_command(arguments: list[str]) -> None:
     flags = parse("evaluate", EvaluateFlags, arguments)
-    from aefs_rec.data.source import encode_files
-
     with open_model(flags) as model:
         counter = UnknownCounter(model.encoder)
-        blocks = encode_files(
-            flags.data, model.encoder, labelled=True, format=flags.format, encoding=flags.encoding
-        )
-        quality, selection = model.scorer.evaluate(counter.counted(blocks))
+        blocks = encode_files(flags.data, model.encoder, labelled=True, **flags.reading)
+        quality, selection = model.scorer.evaluate(map(counter.count, blocks))
     if not is_first_rank():
         return
     figures, unknown = msgspec.to_builtins(quality), counter.against(model.unknown)
@@ -130,36 +120,30 @@ class PredictFlags(ScoringFlags, kw_only=True):
 
 def predict_command(arguments: list[str]) -> None:
     flags = parse("predict", PredictFlags, arguments)
-    from aefs_rec.data.scores import check_destination
-
     check_destination(flags.out, flags.data, flags.model)
-    if not flags.explain:
-        with open_model(flags) as model:
-            _write_scores(flags, model, model.scorer.score)
-    elif is_first_rank():
-        predictor = open_predictor(flags)
-        _write_scores(flags, predictor, partial(predictor.scorer.score, explain=True))
-
-
-def _write_scores(flags: PredictFlags, model: "Predictor | TrainedRun", score: "Score") -> None:
-    from aefs_rec.data.scores import write_scores
-    from aefs_rec.serving.predictor import score_files
-
-    if not is_first_rank():
-        deque(
-            score_files(score, model.encoder, flags.data, flags.format, (), flags.encoding),
-            maxlen=0,
-        )
+    if flags.explain and not is_first_rank():
         return
-    counter, source = (
-        UnknownCounter(model.encoder),
-        (flags.data, flags.format, flags.keep, flags.encoding),
-    )
-    tables = score_files(lambda blocks: score(counter.counted(blocks)), model.encoder, *source)
-    print(f"Wrote {write_scores(tables, flags.out):,} scores to {flags.out}.")
+    with open_model(flags, sharded=not flags.explain) as model:
+        counter = UnknownCounter(model.encoder)
+        tables = _score_tables(flags, model, counter)
+        if not is_first_rank():
+            deque(tables, maxlen=0)
+            return
+        print(f"Wrote {write_scores(tables, flags.out):,} scores to {flags.out}.")
     unknown = counter.against(model.unknown)
     print(titled({"Unknown": unknown_text(unknown)}))
     name_jumps(unknown, "these")
+
+
+def _score_tables(flags: PredictFlags, model: Any, counter: UnknownCounter) -> Iterator[pa.Table]:
+    """One row for each input row, in order, starting with the columns to keep."""
+    score = partial(model.scorer.score, explain=True) if flags.explain else model.scorer.score
+    for block, kept in encode_and_keep(flags.data, model.encoder, flags.keep, **flags.reading):
+        table = score(counter.count(block)).table(model.encoder.schema.names)
+        if taken := set(flags.keep) & set(table.column_names):
+            raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
+        if len(block):
+            yield pa.table(kept.columns + table.columns, kept.column_names + table.column_names)
 
 
 class RecommendFlags(ModelFlags, kw_only=True):
@@ -183,11 +167,10 @@ def recommend_command(arguments: list[str]) -> None:
         raise UserError(f"--features takes COLUMN=VALUE, and {odd[0]!r} has no '='.")
     if not is_first_rank():
         return
-    predictor = open_predictor(flags, catalogue=True)
     features = dict(feature.split("=", 1) for feature in flags.features)
-    best = predictor.recommend(
-        flags.user, flags.top, features=features, include_seen=flags.include_seen
-    ).to_pylist()
+    with open_model(flags, sharded=False, catalogue=True) as predictor:
+        options = {"features": features, "include_seen": flags.include_seen}
+        best = predictor.recommend(flags.user, flags.top, **options).to_pylist()
     if not predictor.knows(flags.user):
         logger.warning("User %r has no training rows: these are for a new user.", flags.user)
     if len(best) < flags.top:
@@ -220,37 +203,4 @@ def export_command(arguments: list[str]) -> None:
     from aefs_rec.export.bundling import export
 
     report = export(flags.run, flags.out, flags, flags.backbones)
-    print(
-        msgspec.json.encode(report).decode() if flags.json else _export_summary(report, flags.out)
-    )
-
-
-def _export_summary(report: "Report", out: Path) -> str:
-    size = sum(table.bytes for table in report.tables.values())
-    kept = "; ".join(
-        f"{name} keeps {table.rows:,} of {report.total_rows:,} rows, in {table.dtype}"
-        for name, table in report.tables.items()
-    )
-    lines = {
-        "Bundle": f"{out}, {size_text(report.bytes)}",
-        "Tables": (
-            f"{size_text(size)}, {size / report.plain_table_bytes:.1%} of all main rows in "
-            f"float32; {kept}"
-        ),
-        "Change": "not measured: name labelled rows with --data",
-    }
-    if change := report.change:
-        before, after = change.trained_auc, change.exported_auc
-        auc = (
-            "" if before is None or after is None else f"AUC {after:.5f} ({after - before:+.5f}); "
-        )
-        lines["Change"] = (
-            f"{auc}{change.flipped:.3%} of the selections flip; a score moves by at most "
-            f"{change.largest_score_change:.2g}; on {change.rows:,} rows"
-        )
-    if catalogue := report.catalogue:
-        lines["Catalogue"] = (
-            f"{catalogue.users:,} users with their features and histories; "
-            f"{catalogue.items:,} items with {', '.join(catalogue.item_fields)}"
-        )
-    return titled(lines)
+    print(msgspec.json.encode(report).decode() if flags.json else report.text(flags.out))

@@ -3,20 +3,20 @@
 import gc
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 import tyro
 from msgspec.structs import replace
-from tyro.conf import DisallowNone
 
 from aefs_rec.cli.flags import ConfigFlags, parse, parse_with_config
 from aefs_rec.cli.main import is_first_rank
 from aefs_rec.compatibility import check_installation
-from aefs_rec.config.commands import CompareConfig, ComparedMethod, CostName, load_comparison
+from aefs_rec.config.commands import CompareConfig, load_comparison
 from aefs_rec.config.data import DataConfig, Format
 from aefs_rec.config.model import ModelConfig
-from aefs_rec.config.run import Config
+from aefs_rec.config.run import Config, load_config
+from aefs_rec.config.section import checked
 from aefs_rec.distributed.process import own_cores
 from aefs_rec.errors import UserError
 from aefs_rec.metrics import Selection, Unknown
@@ -70,28 +70,18 @@ class CompareFlags(ConfigFlags, kw_only=True):
 
     out: Path | None = None
     """The folder for the runs, report.html and results.json. The same command resumes it."""
-    methods: DisallowNone[tuple[ComparedMethod, ...] | None] = None
-    """Without it: aefs none static random narrow. narrow is all fields at AEFS's bytes."""
-    seeds: tuple[int, ...] | None = None
-    """Without it: 0 1 2."""
-    keeps: tuple[float, ...] | None = None
-    """Values of model.keep to try."""
-    aux_dims: tuple[int, ...] | None = None
-    """Values of model.aux-dim to try."""
-    backbones: tuple[str, ...] | None = None
-    """Values of model.backbone to try."""
-    tolerance: float | None = None
-    """The AUC that a cheaper model may lose. Without it, 0.002."""
-    cost: CostName | None = None
-    """What the verdict saves: table bytes read a step (without it), training time or memory."""
-    reference: DisallowNone[str | None] = None
-    """The method that the t-tests are against. Without it, none."""
+    plan: Annotated[CompareConfig, tyro.conf.arg(name="")] = CompareConfig()
+
+    @classmethod
+    def defaults(cls, file: Path | None, preset: str | None) -> Self:
+        return cls(settings=load_config(file, preset), plan=load_comparison(file))
 
 
 def compare_command(arguments: list[str]) -> None:
     flags = parse_with_config("compare", CompareFlags, arguments)
-    given = {key: getattr(flags, key, None) for key in CompareConfig.__struct_fields__}
-    plan = load_comparison(flags.config, given)
+    plan = checked(msgspec.to_builtins(flags.plan), CompareConfig, "compare")
+    if any(argument.startswith("--methods") for argument in arguments):
+        plan = replace(plan, variants=())
     if flags.out is None:
         raise UserError("Name the comparison's folder with --out.")
     check_installation()

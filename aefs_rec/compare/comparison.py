@@ -13,7 +13,7 @@ import msgspec
 
 from aefs_rec.compare.contenders import Contender, list_contenders
 from aefs_rec.compare.report import render_page
-from aefs_rec.compare.verdict import Difference, Model, Results, Trial, decide, difference, estimate
+from aefs_rec.compare.verdict import Model, Results, Trial, decide, difference, estimate
 from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
@@ -28,6 +28,9 @@ from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import load_data, resolve_in, train_on
 from aefs_rec.training.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
+MARKER = ".comparison"
 TIMED_BATCHES, TIMED_PASSES = 8, 3
 
 
@@ -109,20 +112,15 @@ def _scoring_time(run: TrainedRun, data: Prepared) -> float:
     return max(world.gather(statistics.median(passes))) / rows
 
 
-logger = logging.getLogger(__name__)
-
-MARKER = ".comparison"
-
-
 def compare(config: Config, plan: CompareConfig, out: Path) -> Results:
     """Run, or resume, the comparison in `out`, on whatever ranks were started."""
     with join_world(config.train.device, config.train.timeout) as world:
         data = world.patiently(lambda: load_data(config.data))
         with own_cores(world):
-            return compare_on(world, config, plan, data, out)
+            return _compare_on(world, config, plan, data, out)
 
 
-def compare_on(
+def _compare_on(
     world: World, config: Config, plan: CompareConfig, data: Prepared, out: Path
 ) -> Results:
     contenders, seeds = list_contenders(config, plan, data.schema), list(dict.fromkeys(plan.seeds))
@@ -150,7 +148,8 @@ def compare_on(
         table_rows=table_rows,
         models=models,
     )
-    world.on_first(lambda: _write(results, out))
+    world.on_first(lambda: write_whole(out / "report.html", render_page(results).encode()))
+    world.on_first(lambda: write_json(out / "results.json", results))
     return results
 
 
@@ -181,16 +180,9 @@ def _summarise(
     plan: CompareConfig,
     table_rows: dict[str, int],
 ) -> Model:
-    own = trials[contender.label]
-
-    def values(figure: str, label: str = contender.label) -> list[float]:
-        return [getattr(trial, figure) for trial in trials[label]]
-
-    def against_reference(figure: str) -> Difference | None:
-        if reference is contender:
-            return None
-        return difference(values(figure), values(figure, reference.label))
-
+    own, other = trials[contender.label], trials[reference.label]
+    aucs, losses = [one.auc for one in own], [one.logloss for one in own]
+    compared = reference is not contender
     cost, dim = _means([trial.cost for trial in own]), base.model.dim
     cost["delta_pae"] = 1 - cost["values_per_sample"] / (len(table_rows) * dim)
     cost["delta_pae_by_size"] = 1 - cost["activated_parameters"] / (sum(table_rows.values()) * dim)
@@ -199,12 +191,12 @@ def _summarise(
         name=contender.name,
         label=contender.label,
         settings=contender.config.model,
-        auc=estimate(values("auc")),
-        logloss=estimate(values("logloss")),
-        valid_auc=estimate(values("valid_auc")),
+        auc=estimate(aucs),
+        logloss=estimate(losses),
+        valid_auc=estimate([one.valid_auc for one in own]),
         reference=reference.label,
-        auc_difference=against_reference("auc"),
-        logloss_difference=against_reference("logloss"),
+        auc_difference=difference(aucs, [one.auc for one in other]) if compared else None,
+        logloss_difference=difference(losses, [one.logloss for one in other]) if compared else None,
         cost=cost,
         selection=_means([trial.selection for trial in own]),
         published=published.get(contender.label),
@@ -214,8 +206,3 @@ def _summarise(
 
 def _means(by_seed: list[dict[str, float]]) -> dict[str, float]:
     return {key: fmean(figures[key] for figures in by_seed) for key in by_seed[0]}
-
-
-def _write(results: Results, out: Path) -> None:
-    write_whole(out / "report.html", render_page(results).encode())
-    write_json(out / "results.json", results)

@@ -1,16 +1,17 @@
 """A comparison's report: as text for a terminal, and as one HTML page that fetches nothing."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jinja2
+import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 from aefs_rec.compare.verdict import COSTS, Difference, Estimate, Model, Results
+from aefs_rec.config.commands import Published
 from aefs_rec.text import columns, paragraph, rates_text, size_text
 
 SIGNIFICANT = 0.05
-Columns = dict[str, Callable[[Model], str]]
 
 
 @dataclass(frozen=True)
@@ -35,69 +36,71 @@ def describe(results: Results) -> str:
 
 
 def make_tables(results: Results) -> list[TextTable]:
-    def table(title: str, note: str, columns: Columns) -> TextTable:
-        models = results.models
-        shown = {name: cell for name, cell in columns.items() if any(map(cell, models))}
-        rows = [[model.label, *(cell(model) for cell in shown.values())] for model in models]
-        return TextTable(title, note, ["Model", *shown], rows)
+    def table(title: str, cells: Callable[[Model], dict[str, str]], note: str) -> TextTable:
+        rows = [{"Model": model.label} | cells(model) for model in results.models]
+        header = [name for name in rows[0] if any(row[name] for row in rows)]
+        return TextTable(title, note, header, [[row[name] for name in header] for row in rows])
 
     references = "; ".join(dict.fromkeys(model.reference for model in results.models))
+    quality = (
+        f"Means over seeds, ± the 95% interval. Δ is against {references}, with the p of Welch's "
+        f"two-sided t-test; * marks p < {SIGNIFICANT}."
+    )
+    cost = (
+        "Auxiliary tables and models are counted. Rows and bytes are for one training step, "
+        "without duplicates. Memory is the tables' weights and optimizer state. The whole "
+        "training time includes any search."
+    )
+    savings = (
+        "ΔEL is the fall in main lookups and ΔPaE that in activated parameters. By size, each "
+        "selected field counts with its whole table. Neither is memory or time."
+    )
     return [
-        table(
-            "Quality on the test rows",
-            f"Means over seeds, ± the 95% interval. Δ is against {references}, with the p of "
-            f"Welch's two-sided t-test; * marks p < {SIGNIFICANT}.",
-            {
-                "AUC": lambda model: _interval(model.auc),
-                "Published AUC": _published("auc", "{:.4f}".format),
-                "Δ AUC": lambda model: _tested(model.auc_difference),
-                "Log loss": lambda model: _interval(model.logloss),
-                "Published log loss": _published("logloss", "{:.4f}".format),
-                "Δ log loss": lambda model: _tested(model.logloss_difference),
-            },
-        ),
-        table(
-            "Measured cost",
-            "Auxiliary tables and models are counted. Rows and bytes are for one training step, "
-            "without duplicates. Memory is the tables' weights and optimizer state. The whole "
-            "training time includes any search.",
-            {
-                "Rows": _cost("rows_per_step", "{:,.0f}".format),
-                "Read": _cost("bytes_read_per_step", size_text),
-                "Between ranks": _cost("bytes_sent_per_step", lambda n: size_text(n) if n else ""),
-                "Memory": _cost("table_bytes", size_text),
-                "Train a sample": _cost("training_seconds_per_sample", _microseconds),
-                "Score a sample": _cost("scoring_seconds_per_sample", _microseconds),
-                "Whole training": _cost("training_seconds", "{:,.1f} s".format),
-            },
-        ),
-        table(
-            "The paper's savings",
-            "ΔEL is the fall in main lookups and ΔPaE that in activated parameters. By size, each "
-            "selected field counts with its whole table. Neither is memory or time.",
-            {
-                "ΔEL": _cost("delta_el", _percent),
-                "ΔPaE": _cost("delta_pae", _percent),
-                "Published ΔPaE": _published("delta_pae", _percent),
-                "ΔPaE by size": _cost("delta_pae_by_size", _percent),
-                "Activated": _cost("activated_parameters", _millions),
-                "Published activated": _published("activated_parameters", _millions),
-            },
-        ),
+        table("Quality on the test rows", _quality, quality),
+        table("Measured cost", _cost, cost),
+        table("The paper's savings", _savings, savings),
     ]
 
 
-def selecting(results: Results) -> list[Model]:
-    """The models that skip some lookups."""
-    return [model for model in results.models if min(model.selection.values()) < 1]
+def _quality(model: Model) -> dict[str, str]:
+    published = model.published or Published()
+    return {
+        "AUC": _interval(model.auc),
+        "Published AUC": _figure(published.auc, ".4f"),
+        "Δ AUC": _tested(model.auc_difference),
+        "Log loss": _interval(model.logloss),
+        "Published log loss": _figure(published.logloss, ".4f"),
+        "Δ log loss": _tested(model.logloss_difference),
+    }
 
 
-def _cost(key: str, show: Callable[[float], str]) -> Callable[[Model], str]:
-    return lambda model: show(model.cost[key])
+def _cost(model: Model) -> dict[str, str]:
+    cost, sent = model.cost, model.cost["bytes_sent_per_step"]
+    return {
+        "Rows": f"{cost['rows_per_step']:,.0f}",
+        "Read": size_text(cost["bytes_read_per_step"]),
+        "Between ranks": size_text(sent) if sent else "",
+        "Memory": size_text(cost["table_bytes"]),
+        "Train a sample": f"{cost['training_seconds_per_sample'] * 1e6:,.2f} µs",
+        "Score a sample": f"{cost['scoring_seconds_per_sample'] * 1e6:,.2f} µs",
+        "Whole training": f"{cost['training_seconds']:,.1f} s",
+    }
 
 
-def _published(key: str, show: Callable[[float], str]) -> Callable[[Model], str]:
-    return lambda model: "" if (at := getattr(model.published, key, None)) is None else show(at)
+def _savings(model: Model) -> dict[str, str]:
+    cost, published = model.cost, model.published or Published()
+    return {
+        "ΔEL": f"{cost['delta_el']:z.1%}",
+        "ΔPaE": f"{cost['delta_pae']:z.1%}",
+        "Published ΔPaE": _figure(published.delta_pae, "z.1%"),
+        "ΔPaE by size": f"{cost['delta_pae_by_size']:z.1%}",
+        "Activated": _millions(cost["activated_parameters"]),
+        "Published activated": _millions(published.activated_parameters),
+    }
+
+
+def _figure(value: float | None, format: str) -> str:
+    return "" if value is None else f"{value:{format}}"
 
 
 def _interval(figure: Estimate) -> str:
@@ -112,16 +115,13 @@ def _tested(change: Difference | None) -> str:
     return f"{change.mean:+.4f} ({p}){'*' if change.p < SIGNIFICANT else ''}"
 
 
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.2f} µs"
+def _millions(count: float | None) -> str:
+    return f"{count / 1e6:,.2f}M" if count and count >= 1e5 else _figure(count, ",.0f")
 
 
-def _millions(count: float) -> str:
-    return f"{count / 1e6:,.2f}M" if count >= 1e5 else f"{count:,.0f}"
-
-
-def _percent(share: float) -> str:
-    return f"{share:z.1%}"
+def selecting(results: Results) -> list[Model]:
+    """The models that skip some lookups."""
+    return [model for model in results.models if min(model.selection.values()) < 1]
 
 
 def render_text(results: Results) -> str:
@@ -140,38 +140,19 @@ def render_text(results: Results) -> str:
     return "\n\n".join([*parts, "\n".join(map(paragraph, lines))])
 
 
-@dataclass(frozen=True)
 class Axis:
     """From values to percent of the plot, so that its text keeps its size on a narrow screen."""
 
-    ticks: list[float]
-
-    @classmethod
-    def around(cls, values: list[float]) -> "Axis":
-        """About five round ticks, with room for a mark at either end."""
-        span = max(max(values) - min(values), 1e-3)
-        low, high = min(values) - span / 20, max(values) + span / 20
-        power = 10 ** math.floor(math.log10(span / 5))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)
-        return cls([step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)])
+    def __init__(self, low: float, high: float) -> None:
+        room = max(high - low, 1e-3) / 20  # for a mark at either end
+        self.ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low - room, high + room)
 
     def __call__(self, value: float) -> float:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return round(100 * min(max(share, 0), 1), 2)
+        return round(np.interp(value, [self.ticks[0], self.ticks[-1]], [0, 100]), 2)
 
 
-@dataclass(frozen=True)
-class Plot:
-    x: Axis
-    y: Axis
-    x_title: str
-    costs: list[float]
-    """For each model, as a share of the baseline's or else the dearest one's."""
-    least_auc: float | None
-    """The baseline's, less the tolerance."""
-
-
-def make_plot(results: Results) -> Plot:
+def make_plot(results: Results) -> dict[str, object]:
+    """Validation AUC against cost, as a share of the baseline's or else the dearest model's."""
     (key, words), models = COSTS[results.cost], results.models
     baseline = next((one for one in models if one.label == results.verdict.baseline), None)
     unit = baseline or max(models, key=lambda one: one.cost[key])
@@ -181,13 +162,9 @@ def make_plot(results: Results) -> Plot:
     # One noisy model's interval would squeeze all the marks together, so the plot may cut it.
     margins = [one.valid_auc.mean - one.valid_auc.low for one in models if one.valid_auc.low]
     margin = min(max(margins, default=0), (max(aucs) - min(aucs)) / 4)
-    return Plot(
-        Axis.around([0.9 * min(costs), max(costs)]),
-        Axis.around([min(aucs) - margin, max(aucs) + margin]),
-        f"{words.capitalize()}, against {unit.label}",
-        costs,
-        least,
-    )
+    x, y = Axis(0.9 * min(costs), max(costs)), Axis(min(aucs) - margin, max(aucs) + margin)
+    title = f"{words.capitalize()}, against {unit.label}"
+    return {"x": x, "y": y, "x_title": title, "costs": costs, "least_auc": least}
 
 
 def render_page(results: Results) -> str:

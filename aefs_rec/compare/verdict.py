@@ -196,10 +196,8 @@ def decide(models: list[Model], tolerance: float, cost: CostName) -> Verdict:
             f"Each model that saves {words} loses more than {tolerance:g} AUC.",
             f"The closest is {closest}.",
         ]
-    run = _best_trial(baseline).run
-    return Verdict(
-        "keep everything", "Keep everything", reasons, baseline.label, run, [], baseline.label
-    )
+    label, run = baseline.label, _best_trial(baseline).run
+    return Verdict("keep everything", "Keep everything", reasons, label, run, baseline=label)
 
 
 def _recommend(

@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from tyro.conf import DisallowNone, Suppress
 
 from aefs_rec.config.data import Format, Text
 from aefs_rec.config.model import ComparedMethod, Width
 from aefs_rec.config.run import Settings, read_settings
-from aefs_rec.config.section import Section, Share
+from aefs_rec.config.section import Dtype, Section, Share, checked
 from aefs_rec.config.training import Seed
-from aefs_rec.errors import UserError
 
 CostName = Literal["bytes", "time", "memory"]
 
@@ -34,35 +34,30 @@ class Published(Section, frozen=True, omit_defaults=True):
 
 
 class CompareConfig(Section, frozen=True):
-    title: str = "Does selection pay?"
     methods: tuple[ComparedMethod, ...] = ("aefs", "none", "static", "random", "narrow")
-    variants: tuple[Variant, ...] = ()
+    """narrow is all fields at AEFS's bytes. The flag replaces the file's variants too."""
     seeds: Annotated[tuple[Seed, ...], Meta(min_length=1)] = (0, 1, 2)
+    """Values of train.seed to try."""
     keeps: tuple[Share, ...] = ()
+    """Values of model.keep to try."""
     aux_dims: tuple[Width, ...] = ()
+    """Values of model.aux-dim to try."""
     backbones: tuple[str, ...] = ()
+    """Values of model.backbone to try."""
     tolerance: Annotated[float, Meta(ge=0, le=0.5)] = 0.002
+    """The AUC that a cheaper model may lose."""
     cost: CostName = "bytes"
-    reference: str | None = None
+    """What the verdict saves: table bytes read a step, training time or memory."""
+    reference: DisallowNone[str | None] = None
     """The method or variant that the t-tests are against. Without it, `none` or else the first."""
-    published: dict[Format, dict[str, Published]] = msgspec.field(default_factory=dict)
+    title: Suppress[str] = "Does selection pay?"
+    variants: Suppress[tuple[Variant, ...]] = ()
+    published: Suppress[dict[Format, dict[str, Published]]] = msgspec.field(default_factory=dict)
     """By `data.format`, and then by a model's label in the report."""
 
 
-def load_comparison(file: Path | None, flags: Settings) -> CompareConfig:
-    """The defaults, under the file's `[compare]` section, under the flags that were given."""
-    given = {key: value for key, value in flags.items() if value is not None}
-    stored = read_settings(file).get("compare", {}) if file else {}
-    if "methods" in given:
-        given["variants"] = ()
-    try:
-        settings = msgspec.convert(stored, Settings) | given
-        return msgspec.convert(settings, CompareConfig)
-    except msgspec.ValidationError as error:
-        raise UserError(f"compare: {str(error).replace('`$.', '`')}") from None
-
-
-Dtype = Literal["float32", "float16", "int8"]
+def load_comparison(file: Path | None) -> CompareConfig:
+    return checked(read_settings(file).get("compare", {}) if file else {}, CompareConfig, "compare")
 
 
 class ExportOptions(Struct, kw_only=True):

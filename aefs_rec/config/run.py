@@ -8,7 +8,7 @@ import msgspec
 
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.model import ModelConfig
-from aefs_rec.config.section import Section
+from aefs_rec.config.section import Section, checked
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.errors import UserError
 
@@ -58,10 +58,7 @@ class Config(Section, frozen=True):
         merged = self.settings()
         for name, section in settings.items():
             merged[name] = merged.get(name, {}) | section if isinstance(section, dict) else section
-        try:
-            return msgspec.convert(merged, Config)
-        except msgspec.ValidationError as error:
-            raise UserError(f"{source}: {str(error).replace('`$.', '`')}") from None
+        return checked(merged, Config, source)
 
     def to_toml(self) -> str:
         return msgspec.toml.encode(self.settings()).decode()

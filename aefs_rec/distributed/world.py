@@ -53,7 +53,7 @@ class World:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone; every rank gets its result, or its reported error."""
-        outcome = [_attempt(action) if self.rank == 0 else (None, None)]
+        outcome: list[Any] = [_attempt(action) if self.rank == 0 else (None, None)]
         dist.broadcast_object_list(outcome, 0, self.host_group)
         result, error = outcome[0]
         if error:

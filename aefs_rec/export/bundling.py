@@ -2,29 +2,32 @@
 
 import logging
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from aefs_rec.config.commands import Dtype, ExportOptions
-from aefs_rec.data.prepared import Prepared
+from aefs_rec.config.commands import ExportOptions
+from aefs_rec.config.section import Dtype
 from aefs_rec.data.readers import check_not_input
 from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.export.catalogue import collect, id_columns
 from aefs_rec.export.onnx_graph import require_onnx, write_onnx
 from aefs_rec.features.block import Block
-from aefs_rec.metrics import ScoredRows, sample, sigmoid
+from aefs_rec.metrics import ScoredRows, join, sample, sigmoid
 from aefs_rec.serving import bundle
-from aefs_rec.serving.bundle import stored_dtype, write_table
+from aefs_rec.serving.bundle import Description, stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
-from aefs_rec.serving.scorer import SCORING_ROWS, Scorer, in_slices
+from aefs_rec.serving.scorer import SCORING_ROWS, Scorer
 from aefs_rec.storage import replacing, scratch_beside, write_json
+from aefs_rec.text import size_text, titled
 from aefs_rec.training.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
@@ -38,22 +41,25 @@ class Change(Struct, frozen=True):
     flipped: float
     """The share of the selections that the bundle drops or, if they are more, that it adds."""
 
+    def __str__(self) -> str:
+        old, new = self.trained_auc, self.exported_auc
+        auc = "" if old is None or new is None else f"AUC {new:.5f} ({new - old:+.5f}); "
+        return (
+            f"{auc}{self.flipped:.3%} of the selections flip; a score moves by at most "
+            f"{self.largest_score_change:.2g}; on {self.rows:,} rows"
+        )
+
 
 def measure_change(trained: Scorer, exported: Scorer, blocks: Sequence[Block]) -> Change:
-    sides: list[list[ScoredRows]] = [[], []]
-    selections = dropped = added = 0
-    for block in in_slices(blocks):
-        pair = [next(scorer.score([block], explain=True)) for scorer in (trained, exported)]
-        before, after = (np.isfinite(scores.weights) for scores in pair)  # type: ignore[arg-type]
-        selections += int(before.sum())
-        dropped += int((before & ~after).sum())
-        added += int((after & ~before).sum())
-        for side, scores in zip(sides, pair, strict=True):
-            side.append(ScoredRows.of(block, scores.logits))
-    old, new = map(ScoredRows.join, sides)
-    moved = float(np.abs(sigmoid(old.logits) - sigmoid(new.logits)).max())
-    flipped = max(dropped, added) / max(selections, 1)
-    return Change(len(old.labels), old.quality().auc, new.quality().auc, moved, flipped)
+    def scored_by(scorer: Scorer) -> tuple[float | None, NDArray, NDArray[np.bool_]]:
+        scores = [scorer.score(block, explain=True) for block in blocks]
+        rows = join(map(ScoredRows.of, blocks, (one.logits for one in scores)))
+        selected = np.isfinite(np.asarray(join(scores).weights))
+        return rows.quality().auc, sigmoid(rows.logits), selected
+
+    (old_auc, old, before), (new_auc, new, after) = scored_by(trained), scored_by(exported)
+    flipped = max(np.sum(before & ~after), np.sum(after & ~before)) / max(before.sum(), 1)
+    return Change(len(old), old_auc, new_auc, float(np.abs(old - new).max()), float(flipped))
 
 
 class StoredTable(Struct, frozen=True):
@@ -79,6 +85,25 @@ class Report(Struct):
     warnings: list[str] = []
     """The run's, which the bundle keeps."""
 
+    def text(self, out: Path) -> str:
+        size = sum(table.bytes for table in self.tables.values())
+        kept = "; ".join(
+            f"{name} keeps {table.rows:,} of {self.total_rows:,} rows, in {table.dtype}"
+            for name, table in self.tables.items()
+        )
+        share = f"{size / self.plain_table_bytes:.1%} of all main rows in float32"
+        lines = {
+            "Bundle": f"{out}, {size_text(self.bytes)}",
+            "Tables": f"{size_text(size)}, {share}; {kept}",
+            "Change": str(self.change or "not measured: name labelled rows with --data"),
+        }
+        if catalogue := self.catalogue:
+            lines["Catalogue"] = (
+                f"{catalogue.users:,} users with their features and histories; "
+                f"{catalogue.items:,} items with {', '.join(catalogue.item_fields)}"
+            )
+        return titled(lines)
+
 
 def export(
     run: Path | str,
@@ -94,10 +119,8 @@ def export(
     if options.onnx:
         require_onnx()
     model = SavedModel(Path(run), backbones)
-    if options.catalogue:
-        _data_of(model)  # Without it there is no catalogue: an error, and not the warning below.
-    blocks = _labelled_sample(model, options.data)
     check_not_input(out, options.data)
+    blocks = _labelled_sample(model, options)
     if options.catalogue or (blocks and not options.data):
         check_not_input(out, *model.config.data.locations)
     try:
@@ -126,66 +149,45 @@ def predictor_of_run(run: Path, backbones: Collection[str], catalogue: bool) -> 
         return Predictor(scratch / "bundle", verify=False, backbone=backbones)
 
 
-def _labelled_sample(model: SavedModel, location: str | None) -> list[Block]:
-    if location:
-        return sample(encode_files(location, model.encoder, labelled=True))
+def _labelled_sample(model: SavedModel, options: ExportOptions) -> list[Block]:
+    if options.data:
+        return sample(encode_files(options.data, model.encoder, labelled=True))
     try:
-        return sample(_data_of(model).batches("valid", SCORING_ROWS))
+        return sample(model.data.batches("valid", SCORING_ROWS))
     except UserError as error:
+        if options.catalogue:  # which cannot do without the data
+            raise
         logger.warning("%s", error)
         return []
 
 
 def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
+    schema, config, warnings = model.schema, model.config, model.folder.warnings()
+    report = Report(schema.total_rows, 4 * schema.total_rows * config.model.dim, {})
     folder.mkdir()
-    catalogue = _write_catalogue(model, folder, options) if options.catalogue else None
-    report = _write_model(model, folder, options.dtype)
-    report.catalogue, report.warnings = catalogue, model.folder.warnings()
-    bundle.seal(folder)
-    return report
-
-
-def _data_of(model: SavedModel) -> Prepared:
-    try:
-        return model.data
-    except UserError as error:
-        relative = not Path(model.config.data.path or "/").is_absolute()
-        hint = " Its path is relative to the folder in which it was trained." if relative else ""
-        raise UserError(f"The run's training data cannot be read. {error}{hint}") from None
-
-
-def _write_model(model: SavedModel, folder: Path, dtype: Dtype) -> Report:
-    schema, method = model.schema, model.method.for_export()
+    if options.catalogue:
+        columns = id_columns(model.encoder, options.user_column, options.item_column)
+        catalogue = collect(config.data, model.data, model.encoder, columns)
+        catalogue.save(folder)
+        users, items = len(catalogue.users.ids), len(catalogue.items.ids)
+        report.catalogue = CatalogueSize(users, items, [*compress(schema.names, catalogue.of_item)])
     model.encoder.save(folder, hashed=True)
-    config, notes = model.config, (model.folder.identity().unknown, model.folder.warnings())
-    description = bundle.Description(config.model, config.train.seed, model.layouts, *notes)
+    report.warnings, unknown = warnings, model.folder.identity().unknown
+    description = Description(config.model, config.train.seed, model.layouts, unknown, warnings)
     write_json(folder / bundle.DESCRIPTION, description)
+    method = model.method.for_export()
     weights = {name: tensor.contiguous() for name, tensor in method.state_dict().items()}
     save_file(weights, folder / bundle.DENSE)
-
     fixed = method.fixed_choice()
     selectable = {one.table for at, one in enumerate(schema.fields) if fixed is None or fixed[at]}
-    tables = {}
     for name, layout in model.layouts.items():
-        wanted = np.array([name != "main" or table in selectable for table in schema.tables])
-
-        def pieces(name: str = name, wanted: np.ndarray = wanted) -> Iterator:
-            for places, ids, rows in model.changed_rows(name):
-                keep = wanted[model.table_of(ids)]
-                yield places[keep], rows[keep]
-
-        path, stored = folder / bundle.table_file(name), stored_dtype(dtype, layout.initial.width)
-        count = write_table(path, layout, stored, pieces())
-        tables[name] = StoredTable(stored, count, path.stat().st_size)
-    return Report(schema.total_rows, 4 * schema.total_rows * model.config.model.dim, tables)
-
-
-def _write_catalogue(model: SavedModel, folder: Path, options: ExportOptions) -> CatalogueSize:
-    columns = id_columns(model.encoder, options.user_column, options.item_column)
-    catalogue = collect(model.config.data, _data_of(model), model.encoder, columns)
-    catalogue.save(folder)
-    item_fields = [model.schema.names[at] for at in np.flatnonzero(catalogue.of_item)]
-    return CatalogueSize(len(catalogue.users.ids), len(catalogue.items.ids), item_fields)
+        pieces = model.changed_rows(name, selectable if name == "main" else schema.tables)
+        path = folder / bundle.TABLES[name]
+        dtype = stored_dtype(options.dtype, layout.initial.width)
+        count = write_table(path, layout, dtype, pieces)
+        report.tables[name] = StoredTable(dtype, count, path.stat().st_size)
+    bundle.seal(folder)
+    return report
 
 
 def _check_destination(out: Path) -> None:
@@ -195,7 +197,7 @@ def _check_destination(out: Path) -> None:
         raise UserError(f"{out} holds files, but no bundle. Choose another --out.")
     own = bundle.MODEL_FILES
     with suppress(bundle.BundleError):
-        own = {bundle.MANIFEST, *bundle.Bundle(out).names}
+        own = {bundle.MANIFEST, *bundle.Bundle(out).entries}
     if others := sorted({path.name for path in out.glob("*")} - own):
         raise UserError(
             f"{out} holds {others[0]}, which its bundle does not list. Choose another --out."

@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import torch
 from msgspec.structs import replace
-from numpy.typing import NDArray
 from torch import Tensor
 
 from aefs_rec.config.model import ModelConfig
@@ -22,15 +21,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.model import Model
-from aefs_rec.profiling.figures import (
-    Profile,
-    RankFigures,
-    TableFigures,
-    Traffic,
-    field_figures,
-    row_bytes,
-    table_figures,
-)
+from aefs_rec.profiling.figures import Profile, RankFigures, Traffic, row_bytes
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method
 from aefs_rec.serving.scorer import SCORING_ROWS
@@ -45,14 +36,13 @@ class DryRun:
     """Means over the batches. Nobody knows yet what the model will select, so that is random."""
 
     method: Method
+    selects: bool
     samples: float
-    field_rows: NDArray[np.float64]
+    field_rows: list[float]
     """The rows read for each field."""
-    main_rows: float
     all_parts: float
     main_parts: float
     """Vectors that owners answer with, before and after selection."""
-    selects: bool
     ids: float
     activations: float
     """Bytes that the forward pass keeps for the backward pass."""
@@ -76,32 +66,20 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
         shape = sum(lookup.field_bags), method.table_widths[name]
         return torch.randn(shape, generator=generator).requires_grad_
 
-    model, field_rows, figures = Model(method, random_rows), [], []
-    for block in blocks:
+    model, figures = Model(method, random_rows), []
+    for batch in map(batcher, blocks):
         saved.clear()
-        batch = batcher(block)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             selected = model(batch)[1]
-        lookup: Any = selected.lookup
-        field_rows.append(batch.lookup.field_rows)
-        parts = (_expected_parts(one, ranks) for one in (batch.lookup, lookup))
-        sizes = (len(block), sum(lookup.field_rows), *parts)
-        figures.append((*sizes, batch.lookup.id_count, sum(saved.values())))
-    samples, main_rows, all_parts, main_parts, id_count, activations = np.mean(figures, 0).tolist()
-    return DryRun(
-        method=method,
-        samples=samples,
-        field_rows=np.mean(field_rows, 0),
-        main_rows=main_rows,
-        all_parts=all_parts,
-        main_parts=main_parts,
-        selects=selected.choice.mask is not None,
-        ids=id_count,
-        activations=activations,
-    )
+        lookup: Any = batch.lookup
+        parts = (_expected_parts(one, ranks) for one in (lookup, selected.lookup))
+        sizes = lookup.id_count, sum(saved.values())
+        figures.append((len(batch), lookup.field_rows, *parts, *sizes))
+    means = (np.mean(column, 0).tolist() for column in zip(*figures, strict=True))
+    return DryRun(method, selected.choice.mask is not None, *means)
 
 
-def _expected_parts(lookup: HostLookup, ranks: int) -> float:
+def _expected_parts(lookup: Any, ranks: int) -> float:
     """Each id falls on any rank alike."""
     if lookup.bag_sizes is None:
         return sum(lookup.field_bags)
@@ -119,21 +97,7 @@ CUDA_RUNTIME = 10**9
 """An allowance for the CUDA context and NCCL."""
 
 
-@dataclass(frozen=True)
-class Cluster:
-    hosts: int = 1
-    ranks_per_host: int = 1
-    gpu_memory: int | None = None
-    """Of each GPU. Without it, the ranks use CPUs."""
-    host_memory: int | None = None
-    """Of each host. Without it, as on this one."""
-
-    @property
-    def ranks(self) -> int:
-        return self.hosts * self.ranks_per_host
-
-
-def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
+def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
     device = "cpu" if cluster.gpu_memory is None else "cuda"
     config = resolve(config, data.rows["train"], torch.device(device), cluster.ranks)
     train, schema, size = config.train, data.schema, cluster.ranks
@@ -142,26 +106,23 @@ def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
     blocks = data.batches("train", train.batch_size, world_size=size)
     step = dry_run(schema, config.model, list(islice(blocks, DRY_RUN_BATCHES)), size)
     widths = step.method.table_widths
-
-    tables = table_figures(schema, widths, train.table_optimizer)
-    fields = field_figures(schema, widths, train.table_optimizer)
+    profile = Profile.of(schema, widths, train, device)
+    tables, fields = profile.tables, profile.fields
     for name, table in tables.items():
         fetched = step.main_parts if name == "main" else step.all_parts
         table.buffers = round(size * fetched * 4 * table.width * ROW_COPIES)
     row_buffers = sum(table.buffers or 0 for table in tables.values())
-    for field, read in zip(schema.fields, step.field_rows.tolist(), strict=True):
+    for field, read in zip(schema.fields, step.field_rows, strict=True):
         own = fields[field.table]
         own.rows_per_step = (own.rows_per_step or 0) + size * read
-        own.buffers = round(row_buffers * own.rows_per_step / max(size * step.field_rows.sum(), 1))
+        own.buffers = round(row_buffers * own.rows_per_step / max(size * sum(step.field_rows), 1))
 
-    host_memory = (cluster.host_memory or psutil.virtual_memory().total) // cluster.ranks_per_host
-    hardware = Hardware(size, cluster.ranks_per_host, host_memory, cluster.gpu_memory)
-    shard_rows, refusal = _plan(tables, config, hardware)
     dense = DENSE_COPIES * sum(weight.nbytes for weight in step.method.parameters())
     buffers = _buffers(step, row_buffers / size, math.ceil(data.rows["valid"] / size))
-    ranks = []
-    for rows in shard_rows:
-        weights, state = row_bytes(rows, [*widths.values()], train.table_optimizer)
+    refusal, places = _plan(profile, config, cluster), tables["main"].rows
+    each = math.ceil(places / size)
+    for rows in (max(min(each, places - rank * each), 0) for rank in range(size)):
+        weights, state = row_bytes(rows, widths.values(), train.table_optimizer)
         saving = 2 * min(PIECE_BYTES, weights)
         rank = RankFigures(weights, state, 0, rows, dense, buffers + saving, runtime)
         rank.peak = weights + state + dense + buffers + saving + runtime
@@ -171,40 +132,25 @@ def estimate(config: Config, data: Prepared, cluster: Cluster) -> Profile:
             moved = sum(row_bytes(rows, on_host, "sgd" if stays else train.table_optimizer))
             rank.host_peak, rank.runtime = runtime + saving + moved, CUDA_RUNTIME
             rank.peak += CUDA_RUNTIME - runtime - moved
-        ranks.append(rank)
-
-    limit = cluster.gpu_memory or host_memory
-    fits, verdict = (False, refusal) if refusal else _verdict(ranks[0], limit, host_memory)
-    return Profile(
-        measured=False,
-        device=device,
-        total_bytes=sum(table.weights + table.optimizer for table in tables.values()),
-        table_optimizer=train.table_optimizer,
-        batch_size=train.batch_size,
-        tables=tables,
-        fields=fields,
-        ranks=ranks,
-        traffic=_traffic(step, config, cluster),
-        fits=fits,
-        verdict=verdict,
-        limit=limit,
-    )
+        profile.ranks.append(rank)
+    profile.limit = cluster.gpu_memory or cluster.host_memory
+    fits, needs = _verdict(profile.ranks[0], cluster)
+    profile.fits, profile.verdict = fits and not refusal, refusal or needs
+    profile.traffic = _traffic(step, config, cluster)
+    return profile
 
 
-def _plan(
-    tables: dict[str, TableFigures], config: Config, hardware: Hardware
-) -> tuple[list[int], str | None]:
-    """Each rank's rows and, if the planner finds no plan, its refusal."""
-    rows, widths = tables["main"].rows, {name: table.width for name, table in tables.items()}
+def _plan(profile: Profile, config: Config, cluster: Hardware) -> str | None:
+    """Note where the planner puts each table, or return its refusal."""
+    widths = {name: table.width for name, table in profile.tables.items()}
     try:
-        plan = plan_for(rows, widths, config.train, hardware)
+        plan = plan_for(profile.tables["main"].rows, widths, config.train, cluster)
     except UserError as refusal:
-        each = math.ceil(rows / hardware.ranks)
-        return [max(min(each, rows - at * each), 0) for at in range(hardware.ranks)], str(refusal)
-    for name, table in tables.items():
+        return str(refusal)
+    for name, table in profile.tables.items():
         placed = plan.get_plan_for_module(name)[TABLE]
         table.sharding, table.kernel = placed.sharding_type, placed.compute_kernel
-    return [shard.shard_sizes[0] for shard in placed.sharding_spec.shards], None
+    return None
 
 
 def _buffers(step: DryRun, row_buffers: float, valid_rows: int) -> int:
@@ -215,21 +161,21 @@ def _buffers(step: DryRun, row_buffers: float, valid_rows: int) -> int:
     return round(max(training, growth * (batches + (row_buffers + step.activations) / 2)))
 
 
-def _verdict(largest: RankFigures, limit: int, host_memory: int) -> tuple[bool, str]:
-    needs = [(largest.peak, limit, "in host memory")]
-    if largest.host_peak is not None:
-        needs = [(largest.peak, limit, "on its GPU"), (largest.host_peak, host_memory, needs[0][2])]
+def _verdict(largest: RankFigures, cluster: Hardware) -> tuple[bool, str]:
+    needs = [(largest.host_peak or largest.peak, cluster.host_memory, "in host memory")]
+    if cluster.gpu_memory is not None:
+        needs.insert(0, (largest.peak, cluster.gpu_memory, "on its GPU"))
     parts = (f"{size_text(need)} of {size_text(room)} {where}" for need, room, where in needs)
     return all(need <= room for need, room, _ in needs), f"A rank needs {' and '.join(parts)}."
 
 
-def _traffic(step: DryRun, config: Config, cluster: Cluster) -> Traffic:
+def _traffic(step: DryRun, config: Config, cluster: Hardware) -> Traffic:
     """An id goes out once. A part takes a byte of any mask, a vector in, and its gradient out."""
     others, widths = cluster.ranks - 1, step.method.table_widths
     both_ways = 2 * getattr(torch, config.train.wire_precision).itemsize
 
     def sent(main_parts: float, aux_width: int, masked: bool) -> float:
-        each = 4 * float(step.field_rows.sum()) + step.all_parts * (masked + both_ways * aux_width)
+        each = 4 * sum(step.field_rows) + step.all_parts * (masked + both_ways * aux_width)
         return others * (each + main_parts * both_ways * widths["main"])
 
     lookups = sent(step.main_parts, widths.get("aux", 0), step.selects)

@@ -1,12 +1,11 @@
 """What a profile holds, and its text. Sizes are bytes; what does not apply is left out."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
 
 from msgspec import Struct
 
-from aefs_rec.config.training import TableOptimizer
+from aefs_rec.config.training import TableOptimizer, TrainConfig
 from aefs_rec.distributed.planner import table_bytes
 from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.features.schema import Schema
@@ -108,48 +107,39 @@ class Profile(Struct, omit_defaults=True):
     activated: Activated | None = None
     concentration: Concentration | None = None
 
-
-def table_figures(
-    schema: Schema, widths: dict[str, int], optimizer: TableOptimizer
-) -> dict[str, TableFigures]:
-    rows = RowLayout.of(schema.total_rows).places
-    return {
-        name: TableFigures(rows, width, *row_bytes(rows, [width], optimizer))
-        for name, width in widths.items()
-    }
-
-
-def field_figures(
-    schema: Schema, widths: dict[str, int], optimizer: TableOptimizer
-) -> dict[str, FieldFigures]:
-    sharing = defaultdict(list)
-    for field in schema.fields:
-        sharing[field.table].append(field.name)
-    return {
-        name: FieldFigures(sharing[name], rows, *row_bytes(rows, [*widths.values()], optimizer))
-        for name, rows in schema.tables.items()
-    }
+    @classmethod
+    def of(cls, schema: Schema, widths: dict[str, int], train: TrainConfig, device: str) -> Self:
+        """What follows from the tables' sizes alone, and is the same before and after training."""
+        places, optimizer = RowLayout.of(schema.total_rows).places, train.table_optimizer
+        tables = {
+            name: TableFigures(places, width, *row_bytes(places, [width], optimizer))
+            for name, width in widths.items()
+        }
+        fields = {
+            name: FieldFigures([], rows, *row_bytes(rows, widths.values(), optimizer))
+            for name, rows in schema.tables.items()
+        }
+        for field in schema.fields:
+            fields[field.table].fields.append(field.name)
+        total, batch = sum(row_bytes(places, widths.values(), optimizer)), train.batch_size
+        assert batch is not None
+        return cls(False, device, total, optimizer, batch, tables, fields, [], Traffic(0))
 
 
-def row_bytes(rows: int, widths: list[int], optimizer: TableOptimizer) -> tuple[int, int]:
+def row_bytes(rows: int, widths: Collection[int], optimizer: TableOptimizer) -> tuple[int, int]:
     """Of the weights and of the optimizer's state."""
     weights = sum(table_bytes(rows, width, "sgd") for width in widths)
     return weights, sum(table_bytes(rows, width, optimizer) for width in widths) - weights
 
 
 MOST_LINES = 40
-_count = "{:,.0f}".format
 FORMATS: dict[str, Callable[[Any], str]] = {
-    "rows": _count,
-    "width": _count,
-    **dict.fromkeys(["weights", "optimizer", "dense", "buffers", "runtime", "peak"], size_text),
-    "host_peak": size_text,
-    "rows_per_step": _count,
+    **dict.fromkeys(["rows", "width"], "{:,}".format),
+    **dict.fromkeys(["weights", "optimizer", "dense", "buffers", "runtime"], size_text),
+    **dict.fromkeys(["peak", "host_peak"], size_text),
     "selected": "{:.0%}".format,
-    "touched_rows": _count,
-    "untouched_rows": _count,
-    "sharding": str,
-    "kernel": str,
+    **dict.fromkeys(["rows_per_step", "touched_rows", "untouched_rows"], "{:,.0f}".format),
+    **dict.fromkeys(["sharding", "kernel"], str),
 }
 
 

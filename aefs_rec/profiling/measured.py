@@ -6,19 +6,10 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
 from aefs_rec.metrics import sample
-from aefs_rec.profiling.figures import (
-    Activated,
-    Concentration,
-    Profile,
-    RankFigures,
-    Traffic,
-    field_figures,
-    table_figures,
-)
+from aefs_rec.profiling.figures import Activated, Concentration, Profile, RankFigures, Traffic
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.training.progress import Footprint
 from aefs_rec.training.saved_model import SavedModel
@@ -31,12 +22,12 @@ def profile_run(run: Path, backbones: Collection[str] = ()) -> Profile:
     model = SavedModel(run, backbones)
     metrics, schema, train = model.folder.metrics(), model.schema, model.config.train
     widths, cost = model.method.table_widths, metrics["cost"]
-    assert train.batch_size is not None
-    tables = table_figures(schema, widths, train.table_optimizer)
-    fields = field_figures(schema, widths, train.table_optimizer)
+    profile = Profile.of(schema, widths, train, metrics["device"])
+    tables, fields = profile.tables, profile.fields
     for name, table in tables.items():
         touched = np.zeros(len(fields), np.int64)
-        for _, ids, _ in model.changed_rows(name):
+        for places, _ in model.changed_rows(name, fields):
+            ids = model.layouts[name].id_of(places)
             touched += np.bincount(model.table_of(ids), minlength=len(fields))
         table.touched_rows = int(touched.sum())
         table.untouched_rows = schema.total_rows - table.touched_rows
@@ -46,32 +37,22 @@ def profile_run(run: Path, backbones: Collection[str] = ()) -> Profile:
     for field in fields.values():
         field.selected = float(np.mean([metrics["selection"]["rates"][n] for n in field.fields]))
 
-    ranks = [
-        RankFigures(one.weights, one.optimizer, one.peak)
-        if one.device_peak is None
-        else RankFigures(one.weights, one.optimizer, one.device_peak, host_peak=one.peak)
-        for one in msgspec.convert(metrics["memory"], list[Footprint])
-    ]
+    for one in msgspec.convert(metrics["memory"], list[Footprint]):
+        profile.ranks.append(rank := RankFigures(one.weights, one.optimizer, one.peak))
+        if one.device_peak is not None:
+            rank.peak, rank.host_peak = one.device_peak, one.peak
     main, aux = widths["main"], widths.get("aux", 0)
-    return Profile(
-        measured=True,
-        device=metrics["device"],
-        total_bytes=sum(rank.weights + rank.optimizer for rank in ranks),
-        table_optimizer=train.table_optimizer,
-        batch_size=train.batch_size,
-        tables=tables,
-        fields=fields,
-        ranks=ranks,
-        traffic=Traffic(cost["bytes_per_step"]),
-        activated=Activated(
-            main=main * cost["main_rows_per_step"],
-            aux=aux * cost["all_rows_per_step"],
-            without_selection=main * cost["all_rows_per_step"],
-            by_lookup=main * cost["main_ids_per_step"]
-            + aux * cost["aux_lookups_per_sample"] * metrics["samples"] / metrics["steps"],
-        ),
-        concentration=_concentration(model),
+    aux_ids = cost["aux_lookups_per_sample"] * metrics["samples"] / metrics["steps"]
+    profile.activated = Activated(
+        main=main * cost["main_rows_per_step"],
+        aux=aux * cost["all_rows_per_step"],
+        without_selection=main * cost["all_rows_per_step"],
+        by_lookup=main * cost["main_ids_per_step"] + aux * aux_ids,
     )
+    profile.total_bytes = sum(rank.weights + rank.optimizer for rank in profile.ranks)
+    profile.measured, profile.traffic = True, Traffic(cost["bytes_per_step"])
+    profile.concentration = _concentration(model)
+    return profile
 
 
 def _concentration(model: SavedModel) -> Concentration | None:
@@ -91,20 +72,12 @@ def _concentration(model: SavedModel) -> Concentration | None:
     counts = np.unique(np.concatenate(ids), return_counts=True)[1]
     if not len(counts):
         return None
-    return concentration_of(counts, model.schema.total_rows, sum(map(len, blocks)))
-
-
-def concentration_of(counts: NDArray, table_rows: int, sampled_rows: int) -> Concentration:
-    """`counts` are the lookups of the rows that had any."""
-    shares = np.sort(counts)[::-1].cumsum() / counts.sum()
+    shares, total = np.sort(counts)[::-1].cumsum() / counts.sum(), model.schema.total_rows
 
     def share_of(rows: int) -> float:
         return float(shares[min(rows, len(shares)) - 1])
 
-    points = np.unique(np.geomspace(1, table_rows, CURVE_POINTS).round().astype(int)).tolist()
-    return Concentration(
-        sampled_rows,
-        [(rows / table_rows, share_of(rows)) for rows in points],
-        share_of(-(-table_rows // 100)),
-        int(shares.searchsorted(0.9)) + 1,
-    )
+    points = np.unique(np.geomspace(1, total, CURVE_POINTS).round().astype(int)).tolist()
+    curve = [(rows / total, share_of(rows)) for rows in points]
+    top, most = share_of(-(-total // 100)), int(shares.searchsorted(0.9)) + 1
+    return Concentration(sum(map(len, blocks)), curve, top, most)

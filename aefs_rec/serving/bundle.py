@@ -1,29 +1,32 @@
 """A bundle's files, and the checks that they are whole, belong together and can be read here."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
 import torch
 from msgspec import Struct
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from aefs_rec.config.commands import Dtype
 from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.section import Dtype
 from aefs_rec.embedding.layout import InitialRows, RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.metrics import UsualUnknown
 from aefs_rec.storage import sha256, write_json
 
+T = TypeVar("T")
 VERSION = 2
 MANIFEST, DESCRIPTION, DENSE = "bundle.json", "model.json", "dense.safetensors"
 ENCODER = ("encoder.json", "vocabularies.parquet")
 CATALOGUE, CATALOGUE_IDS = "catalogue.safetensors", ("users.parquet", "items.parquet")
 ONNX = "model.onnx"
-MODEL_FILES = {MANIFEST, DESCRIPTION, DENSE, *ENCODER, "main.safetensors", "aux.safetensors"}
+TABLES = {"main": "main.safetensors", "aux": "aux.safetensors"}
+MODEL_FILES = {MANIFEST, DESCRIPTION, DENSE, *ENCODER, *TABLES.values()}
 
 
 class BundleError(UserError):
@@ -42,9 +45,9 @@ class Description(Struct, frozen=True, forbid_unknown_fields=True):
     unknown: dict[str, UsualUnknown] = {}
     warnings: list[str] = []
 
-
-class _Version(Struct):
-    version: int
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return msgspec.json.decode(path.read_bytes(), type=cls)
 
 
 class _Entry(Struct, frozen=True):
@@ -52,12 +55,10 @@ class _Entry(Struct, frozen=True):
     sha256: str
 
 
-class _Manifest(_Version):
-    files: dict[str, _Entry]
-
-
-def table_file(name: str) -> str:
-    return f"{name}.safetensors"
+class _Manifest(Struct):
+    version: int
+    files: Any = None
+    """Each file's `_Entry`, in the versions so far."""
 
 
 def is_bundle(path: Path) -> bool:
@@ -82,21 +83,16 @@ class Bundle:
         if not is_bundle(folder):
             raise BundleError(f"{folder} is not a bundle. `aefs export` makes one from a run.")
         try:
-            text = (folder / MANIFEST).read_bytes()
-            version = msgspec.json.decode(text, type=_Version).version
-            if version > VERSION:
+            manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=_Manifest)
+            if (version := manifest.version) > VERSION:
                 raise self._too_new(f"it has format version {version}, not {VERSION} or older")
-            self._entries = msgspec.json.decode(text, type=_Manifest).files
+            self.entries = msgspec.convert(manifest.files, dict[str, _Entry])
         except (OSError, msgspec.DecodeError) as error:
             raise self.damaged(MANIFEST, f"cannot be read: {error}") from None
 
-    @property
-    def names(self) -> Collection[str]:
-        return self._entries.keys()
-
     def file(self, name: str) -> Path:
         """The path of a file, once it has been checked."""
-        path, entry = self.folder / name, self._entries.get(name)
+        path, entry = self.folder / name, self.entries.get(name)
         if entry is None:
             raise self.damaged(MANIFEST, f"does not list {name}")
         try:
@@ -108,13 +104,15 @@ class Bundle:
             raise self.damaged(name, f"cannot be read: {error.strerror}") from None
         return path
 
-    def description(self) -> Description:
+    def read(self, name: str, read: Callable[..., T], *arguments: object) -> T:
+        """`read(path, *arguments)`, for a file that has been checked."""
         try:
-            return msgspec.json.decode(self.file(DESCRIPTION).read_bytes(), type=Description)
+            return read(self.file(name), *arguments)
         except msgspec.ValidationError as error:
-            raise self._too_new(f"in {DESCRIPTION}, {error}") from None
-        except msgspec.DecodeError as error:
-            raise self.damaged(DESCRIPTION, f"cannot be read: {error}") from None
+            raise self._too_new(f"in {name}, {error}") from None
+        except (SafetensorError, RuntimeError, ValueError, KeyError) as error:
+            problem = " ".join(str(error).split())[:300]
+            raise self.damaged(name, f"does not fit the model: {problem}") from None
 
     def damaged(self, name: str, problem: str) -> BundleError:
         return BundleError(

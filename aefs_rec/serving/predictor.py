@@ -1,45 +1,31 @@
-"""Scoring raw rows: the Python face of a bundle, and scores as tables."""
+"""Scoring raw rows: the Python face of a bundle."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from aefs_rec.config.data import Format
 from aefs_rec.config.model import check_named
-from aefs_rec.data.source import encode_and_keep
 from aefs_rec.errors import UserError
-from aefs_rec.features.block import Block
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.stacked import Rows, StackedEncoder
 from aefs_rec.metrics import sigmoid
 from aefs_rec.model import Selected
 from aefs_rec.selection import build_method
-from aefs_rec.serving.bundle import (
-    CATALOGUE,
-    CATALOGUE_IDS,
-    DENSE,
-    ENCODER,
-    Bundle,
-    Table,
-    table_file,
-)
+from aefs_rec.serving.bundle import DENSE, DESCRIPTION, ENCODER, TABLES, Bundle, Description, Table
 from aefs_rec.serving.recommend import Catalogue, Recommender
-from aefs_rec.serving.scorer import RowSource, Scorer, Scores, graph_inputs
+from aefs_rec.serving.scorer import RowSource, Scorer, graph_inputs
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Predictor:
@@ -61,8 +47,8 @@ class Predictor:
         Without `main_table`, that file may be absent, and rows are scored by `select` and `score`.
         A backbone of your own is imported only if `backbone` names it, as "package.module:Class".
         """
-        self._bundle = files = Bundle(Path(bundle), verify)
-        description = files.description()
+        self._bundle, files = bundle, Bundle(Path(bundle), verify)
+        description = files.read(DESCRIPTION, Description.load)
         self.warnings, self.unknown = description.warnings, description.unknown
         for warning in self.warnings:
             logger.warning("Warning: %s", warning)
@@ -73,18 +59,15 @@ class Predictor:
         self.encoder = Encoder.load(files.folder)
         schema = self.encoder.schema
         method = build_method(schema, model, description.seed).for_export()
-        self._read(DENSE, lambda path: method.load_state_dict(load_file(path)))
+        files.read(DENSE, lambda path: method.load_state_dict(load_file(path)))
         tables: dict[str, RowSource] = {"main": _no_main_table}
         for name, layout in description.tables.items():
             if main_table or name != "main":
-                tables[name] = self._read(table_file(name), Table, layout)
+                tables[name] = files.read(TABLES[name], Table, layout)
         self.scorer = Scorer(schema, method, tables)
         self._encode = StackedEncoder(self.encoder)
         # Opened now, so that a later export to the same folder cannot mix two models.
-        self._catalogue = None
-        if CATALOGUE in files.names:
-            ids = [files.file(name) for name in CATALOGUE_IDS]
-            self._catalogue = self._read(CATALOGUE, Catalogue.load, *ids)
+        self._catalogue = Catalogue.load(files)
 
     @property
     def fields(self) -> list[str]:
@@ -97,14 +80,11 @@ class Predictor:
 
     def predict(self, rows: Rows) -> NDArray[np.float64]:
         """Each row's click rate."""
-        parts = [scores.logits for scores in self.scorer.score([self._encode(rows)])]
-        return sigmoid(np.concatenate(parts)) if parts else np.empty(0)
+        return sigmoid(self.scorer.score(self._encode(rows)).logits)
 
     def explain(self, rows: Rows) -> pa.Table:
         """Each row's `score`, its selected `fields`, and the `weights` on their main vectors."""
-        parts = list(self.scorer.score([self._encode(rows)], explain=True))
-        none = Scores(np.empty(0, np.float32), np.empty((0, len(self.fields)), np.float32))
-        return pa.concat_tables(score_table(part, self.fields) for part in parts or [none])
+        return self.scorer.score(self._encode(rows), explain=True).table(self.fields)
 
     def select(self, rows: Rows) -> Selected:
         """The first step, which needs no main table. Fetch the main rows of the result's `ids`."""
@@ -151,64 +131,11 @@ class Predictor:
     def _recommender(self) -> Recommender:
         if self._catalogue is None:
             raise UserError(
-                f"{self._bundle.folder} holds no users and items. Export it again, with "
+                f"{self._bundle} holds no users and items. Export it again, with "
                 "--catalogue, where the training data is."
             )
         return Recommender(self._catalogue, self.encoder, self.scorer)
 
-    def _read(self, name: str, read: Callable[..., T], *arguments: object) -> T:
-        try:
-            return read(self._bundle.file(name), *arguments)
-        except (SafetensorError, RuntimeError, ValueError, KeyError) as error:
-            problem = " ".join(str(error).split())[:300]
-            raise self._bundle.damaged(name, f"does not fit the model: {problem}") from None
-
 
 def _no_main_table(ids: NDArray[np.int64]) -> Tensor:
     raise UserError("This predictor has no main table: call select, and then score.")
-
-
-Score = Callable[[Iterable[Block]], Iterator[Scores]]
-
-
-def score_table(scores: Scores, names: list[str]) -> pa.Table:
-    """`score` and, if the scores have weights, the lists `fields` and `weights`."""
-    columns = {"score": pa.array(sigmoid(scores.logits))}
-    if scores.weights is not None:
-        selected = np.isfinite(scores.weights)
-        offsets = np.append(0, selected.sum(1).cumsum())
-        fields = pa.array(names).take(selected.nonzero()[1])
-        columns["fields"] = pa.ListArray.from_arrays(offsets, fields)
-        columns["weights"] = pa.ListArray.from_arrays(offsets, scores.weights[selected])
-    return pa.table(columns)
-
-
-def score_files(
-    score: Score,
-    encoder: Encoder,
-    path: str,
-    format: Format | None = None,
-    keep: Sequence[str] = (),
-    encoding: str | None = None,
-) -> Iterator[pa.Table]:
-    """One row for each row at `path`, in order, starting with the columns in `keep`."""
-    waiting: deque[pa.Table] = deque()
-
-    def blocks() -> Iterator[Block]:
-        for block, kept in encode_and_keep(path, encoder, keep, format, encoding):
-            if keep:
-                waiting.append(kept)
-            yield block
-
-    for scores in score(blocks()):
-        table = score_table(scores, encoder.schema.names)
-        if taken := set(keep) & set(table.column_names):
-            raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
-        if keep and len(table):  # Scores never span two blocks.
-            kept = waiting.popleft()
-            if len(kept) > len(table):
-                waiting.appendleft(kept[len(table) :])
-            columns = [*kept[: len(table)].columns, *table.columns]
-            table = pa.table(columns, names=kept.column_names + table.column_names)
-        if len(table):
-            yield table

@@ -1,6 +1,6 @@
 """The users and items of the training rows, and the best items for a user."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from aefs_rec.features.schema import Schema
 from aefs_rec.features.stacked import StackedEncoder
 from aefs_rec.features.vocabulary import Vocabulary
 from aefs_rec.metrics import sigmoid
-from aefs_rec.serving.bundle import CATALOGUE, CATALOGUE_IDS
+from aefs_rec.serving.bundle import CATALOGUE, CATALOGUE_IDS, Bundle
 from aefs_rec.serving.scorer import SCORING_ROWS, Scorer
 
 
@@ -53,16 +53,18 @@ class Catalogue:
         save_file(arrays, folder / CATALOGUE)
 
     @classmethod
-    def load(cls, file: Path, users: Path, items: Path) -> Self:
-        arrays = {name: tensor.numpy() for name, tensor in load_file(file).items()}
+    def load(cls, bundle: Bundle) -> Self | None:
+        if CATALOGUE not in bundle.entries:
+            return None
+        arrays = {name: one.numpy() for name, one in bundle.read(CATALOGUE, load_file).items()}
 
-        def entities(side: str, ids: Path) -> Entities:
-            with pq.ParquetFile(ids) as parquet:
+        def entities(side: str, file: str) -> Entities:
+            with bundle.read(file, pq.ParquetFile) as parquet:
                 tokens = whole(parquet.read(use_threads=False)["id"])
             return Entities(tokens, Block(*(arrays[f"{side}.{name}"] for name in FEATURES)))
 
-        sides = entities("users", users), entities("items", items)
-        return cls(arrays["of_item"], *sides, arrays["seen"], arrays["seen_offsets"])
+        users, items = map(entities, ("users", "items"), CATALOGUE_IDS)
+        return cls(arrays["of_item"], users, items, arrays["seen"], arrays["seen_offsets"])
 
 
 def some_fields(schema: Schema, mask: NDArray[np.bool_]) -> Schema:
@@ -115,16 +117,13 @@ class Recommender:
     def _score(
         self, user: int | None, items: NDArray[np.int64], overrides: list[tuple[Schema, Block]]
     ) -> NDArray[np.float64]:
-        users = self._catalogue.users.features
+        users, logits = self._catalogue.users.features, []
         stored = [] if user is None else [(self._user_fields, users.slice(user, user + 1))]
-
-        def blocks() -> Iterator[Block]:
-            for start in range(0, len(items), SCORING_ROWS):
-                some = self._catalogue.items.features.take(items[start : start + SCORING_ROWS])
-                parts = [*stored, (self._item_fields, some), *overrides]
-                yield assemble(self._encoder.schema, len(some), parts)
-
-        return sigmoid(np.concatenate([[], *(one.logits for one in self._scorer.score(blocks()))]))
+        for part in np.array_split(items, len(items) // SCORING_ROWS + 1):
+            parts = [*stored, (self._item_fields, self._catalogue.items.features.take(part))]
+            block = assemble(self._encoder.schema, len(part), parts + overrides)
+            logits.append(self._scorer.score(block).logits)
+        return sigmoid(np.concatenate(logits))
 
     def _encode(self, features: Mapping[str, Any]) -> list[tuple[Schema, Block]]:
         if not features:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,7 +15,7 @@ from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.metrics import Quality, ScoredRows, Selection
+from aefs_rec.metrics import Quality, ScoredRows, Selection, join, sigmoid
 from aefs_rec.model import Model, Selected
 from aefs_rec.selection.base import Method
 
@@ -34,10 +35,22 @@ def in_slices(blocks: Iterable[Block], rows: int = SCORING_ROWS) -> Iterator[Blo
 @dataclass(frozen=True)
 class Scores:
     logits: NDArray[np.float32]
+    """[rows]"""
+    mask: NDArray[np.bool_] | None = None
+    """[rows, fields]: those that were looked up in the main table, if not all."""
     weights: NDArray[np.float32] | None = None
-    """If asked for, as `Method.explain` gives them."""
-    mask: Tensor | None = None
-    """The fields that were looked up in the main table, if not all."""
+    """[rows, fields], if asked for: the factor on each main vector, NaN if it was not selected."""
+
+    def table(self, names: list[str]) -> pa.Table:
+        """`score` and, if there are weights, the lists `fields` and `weights`."""
+        columns = {"score": pa.array(sigmoid(self.logits))}
+        if self.weights is not None:
+            selected = np.isfinite(self.weights)
+            offsets = np.append(0, selected.sum(1).cumsum())
+            fields = pa.array(names).take(selected.nonzero()[1])
+            columns["fields"] = pa.ListArray.from_arrays(offsets, fields)
+            columns["weights"] = pa.ListArray.from_arrays(offsets, self.weights[selected])
+        return pa.table(columns)
 
 
 class Scorer:
@@ -57,19 +70,22 @@ class Scorer:
         if explain:
             main = self._model.embed(selected, main_rows)
             weights = self.method.explain(selected.batch, selected.choice, main).numpy()
-        return Scores(logits.numpy(), weights, selected.choice.mask)
+        mask = selected.choice.mask
+        return Scores(logits.numpy(), None if mask is None else mask.numpy(), weights)
 
-    def score(self, blocks: Iterable[Block], explain: bool = False) -> Iterator[Scores]:
-        """All rows in order, at most `SCORING_ROWS` at a time."""
-        for selected in map(self.select, in_slices(blocks)):
-            yield self.finish(selected, self.tables["main"](selected.ids), explain)
+    def score(self, block: Block, explain: bool = False) -> Scores:
+        """Any number of rows, of which the model gets `SCORING_ROWS` at a time."""
+        if not len(block):
+            weights = np.empty((0, len(self.schema)), np.float32)
+            return Scores(np.empty(0, np.float32), None, weights if explain else None)
+        if len(block) > SCORING_ROWS:
+            return join(self.score(part, explain) for part in in_slices([block]))
+        selected = self.select(block)
+        return self.finish(selected, self.tables["main"](selected.ids), explain)
 
     def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
-        rows = ScoredRows.join(
-            ScoredRows.of(part, scores.logits, scores.mask)
-            for part in in_slices(blocks)
-            for scores in self.score([part])
-        )
+        scored = ((block, self.score(block)) for block in blocks)
+        rows = join(ScoredRows.of(block, one.logits, one.mask) for block, one in scored)
         return rows.quality(), rows.selection(self.schema.names)
 
 

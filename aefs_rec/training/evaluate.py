@@ -1,11 +1,12 @@
 """Scoring rows on all ranks: with a model in training, or with a run's best."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Self
+from pathlib import Path
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from aefs_rec.metrics import (
     UnknownCounter,
     UsualUnknown,
     calibrating_shift,
+    join,
     sample,
     user_imbalance,
 )
@@ -30,27 +32,30 @@ from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
-def score_rows(
-    pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
-) -> ScoredRows | None:
-    """`blocks` are this rank's rows. Rank 0 gets those of all ranks, and the others None."""
+def _measure(
+    pipeline: Pipeline,
+    blocks: Iterator[Block],
+    after_block: Callable[[], None],
+    figures: Callable[[ScoredRows], T],
+) -> T:
+    """`blocks` are this rank's rows. Rank 0 takes `figures` of all ranks' rows, for every rank."""
     parts = []
     for scored in pipeline.score(blocks):
         mask = None if scored.choice.mask is None else scored.choice.mask.cpu()
         parts.append(ScoredRows.of(scored.block, scored.logits.cpu().numpy(), mask))
         after_block()
     gathered = pipeline.world.gather_on_first(parts)
-    return ScoredRows.join(chain.from_iterable(gathered)) if gathered else None
+    return pipeline.world.on_first(lambda: figures(join(chain.from_iterable(gathered))))
 
 
 def evaluate(
     pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
 ) -> tuple[Quality, Selection]:
-    """As `score_rows`, but every rank gets the figures."""
-    rows: Any = score_rows(pipeline, blocks, after_block)
-    return pipeline.world.on_first(lambda: (rows.quality(), rows.selection(pipeline.schema.names)))
+    names = pipeline.schema.names
+    return _measure(pipeline, blocks, after_block, lambda it: (it.quality(), it.selection(names)))
 
 
 def validate(
@@ -58,15 +63,14 @@ def validate(
 ) -> tuple[Quality, Shift | None]:
     """Fits the model's shift to the rows, if it is to be calibrated, and then measures it."""
     if not pipeline.config.train.calibrate:
-        return evaluate(pipeline, blocks, after_block)[0], None
-    rows: Any = score_rows(pipeline, blocks, after_block)
+        return _measure(pipeline, blocks, after_block, ScoredRows.quality), None
 
-    def measure() -> tuple[Quality, Shift]:
+    def calibrated(rows: ScoredRows) -> tuple[Quality, Shift]:
         logits = rows.logits - pipeline.method.shift.item()
         shift = calibrating_shift(logits, rows.labels, rows.weights, imbalance)
         return replace(rows, logits=logits + shift.applied).quality(), shift
 
-    quality, shift = pipeline.world.on_first(measure)
+    quality, shift = _measure(pipeline, blocks, after_block, calibrated)
     pipeline.method.shift.fill_(shift.applied)
     return quality, shift
 
@@ -125,11 +129,12 @@ class TrainedRun:
         """Every rank passes all the rows."""
         return evaluate(self.pipeline, self._shares(blocks))
 
-    def score(self, blocks: Iterable[Block]) -> Iterator[Scores]:
-        """In the order of the rows, on rank 0. Other ranks get empty arrays."""
-        for scored in self.pipeline.score(self._shares(blocks)):
-            shares = self.pipeline.world.gather_on_first(scored.logits.cpu().numpy())
-            yield Scores(np.concatenate(shares or [np.empty(0, np.float32)]))
+    def score(self, block: Block) -> Scores:
+        """Every rank passes all the rows, and gets all their logits."""
+        logits = [np.empty(0, np.float32)]
+        for scored in self.pipeline.score(self._shares([block])):
+            logits += self.pipeline.world.gather(scored.logits.cpu().numpy())
+        return Scores(np.concatenate(logits))
 
     def _shares(self, blocks: Iterable[Block]) -> Iterator[Block]:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size
@@ -138,7 +143,8 @@ class TrainedRun:
 
 
 @contextmanager
-def open_run(folder: RunFolder) -> Iterator[TrainedRun]:
+def open_run(path: Path, backbones: Collection[str]) -> Iterator[TrainedRun]:
+    folder = RunFolder(path, backbones)
     with join_world() as world, closing(TrainedRun(folder, world)) as run:
         for warning in folder.warnings():
             logger.warning("Warning: %s", warning)

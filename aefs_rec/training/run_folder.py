@@ -158,10 +158,8 @@ class RunFolder:
         if config == load_config(self._config):
             return
         stored, now = read_settings(self._config), config.settings()
-        train = {
-            key: value for key, value in stored.get("train", {}).items() if key not in MAY_CHANGE
-        }
-        train |= {key: value for key, value in now["train"].items() if key in MAY_CHANGE}
+        train = {key: one for key, one in stored.get("train", {}).items() if key not in MAY_CHANGE}
+        train |= {key: one for key, one in now["train"].items() if key in MAY_CHANGE}
         stored |= {"data": now["data"], "train": train}
         write_whole(self._config, msgspec.toml.encode(stored))
 

@@ -36,12 +36,16 @@ class SavedModel:
         self.layouts = {
             name: TableLayout(layout.places, layout.stride, rows) for name, rows in initial.items()
         }
-        self._table_starts = np.cumsum([0, *self.schema.tables.values()])
 
     @cached_property
     def data(self) -> Prepared:
         """The run's own data, if its files are still there and unchanged."""
-        data = data_of_run(self.config, self.folder.path)
+        try:
+            data = data_of_run(self.config, self.folder.path)
+        except UserError as error:
+            relative = not Path(self.config.data.path or "/").is_absolute()
+            hint = " Its path is relative to the folder in which it was trained." * relative
+            raise UserError(f"The run's training data cannot be read. {error}{hint}") from None
         if set(self.schema.names) < set(data.schema.names):  # A search dropped the others.
             data = FieldSubset(data, self.schema.names)
         if data.fingerprint != self.folder.identity().data_fingerprint:
@@ -50,16 +54,16 @@ class SavedModel:
 
     def table_of(self, ids: Ids) -> Ids:
         """Positions in `schema.tables`. The rows that only pad a small model come after them."""
-        return self._table_starts.searchsorted(ids, "right") - 1
+        return np.cumsum([*self.schema.tables.values()]).searchsorted(ids, "right")
 
-    def changed_rows(self, name: str) -> Iterator[tuple[Ids, Ids, NDArray[np.float32]]]:
-        """The places, ids and values of the rows that training changed, by ascending place."""
+    def changed_rows(self, name: str, tables: Collection[str]) -> Iterator[tuple[Ids, NDArray]]:
+        """The places, ascending, and the values of these fields' rows that training changed."""
         layout = self.layouts[name]
+        wanted = np.array([*(table in tables for table in self.schema.tables), False])
         for first, rows in self._pieces(name):
-            places = np.arange(first, first + len(rows))
             ids = layout.ids_at(first, len(rows))
-            changed = (rows != layout.initial(ids)).any(1) & (ids < self.schema.total_rows)
-            yield places[changed], ids[changed], rows[changed]
+            changed = (rows != layout.initial(ids)).any(1) & wanted[self.table_of(ids)]
+            yield first + np.flatnonzero(changed), rows[changed]
 
     def scorer(self, blocks: Sequence[Block], tables: Collection[str] = ("main", "aux")) -> Scorer:
         """The trained model, with the rows of these blocks alone."""

@@ -96,11 +96,15 @@ def _carry_over(
     before, now = RowLayout.of(rows_before), RowLayout.of(table.size(0))
     first, shard = local_rows(table)
     starts, moved = world.gather(first), 0
+
+    def read(turn: int) -> tuple[Ids, Tensor]:
+        if turn >= len(pieces):
+            return np.empty(0, np.int64), torch.empty(0, *widths)
+        values = source.rows(name, pieces[turn])
+        return move(before.ids_at(pieces[turn].offsets[0], len(values))), values
+
     for turn in range(0, len(pieces), world.size):
-        values, ids = torch.empty(0, *widths), np.empty(0, np.int64)
-        for piece in pieces[turn + world.rank :][:1]:
-            values = source.rows(name, piece)
-            ids = move(before.ids_at(piece.offsets[0], len(values)))
+        ids, values = world.on_each(partial(read, turn + world.rank))
         kept = torch.from_numpy(ids >= 0)
         places, order = torch.from_numpy(now.place_of(ids))[kept].sort()
         sent = torch.searchsorted(places, torch.tensor([*starts, now.places])).diff()

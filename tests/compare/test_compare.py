@@ -173,7 +173,7 @@ def test_a_setting_that_a_method_ignores_makes_no_second_run():
     "file", sorted(ROOT.glob("configs/paper/*.toml")), ids=lambda file: file.stem
 )
 def test_each_published_value_has_its_model(file):
-    config, plan = load_config(file), load_comparison(file, {})
+    config, plan = load_config(file), load_comparison(file)
     assert (config.model.controller, config.model.backbone) == ("adafs", "mlp")
     assert config.data.count_held_out
     labels = {one.label for one in list_contenders(config, plan, MIXED)}

@@ -20,7 +20,8 @@ def files(tmp_path_factory):
 def profile_both_ways(world, files):
     import msgspec
 
-    from aefs_rec.profiling.estimate import Cluster, estimate
+    from aefs_rec.distributed.planner import Hardware
+    from aefs_rec.profiling.estimate import estimate
     from aefs_rec.profiling.measured import profile_run
     from aefs_rec.training.job import load_data, train_on
 
@@ -30,7 +31,7 @@ def profile_both_ways(world, files):
         config = shop.config(files, model, {"table_optimizer": optimizer, "batch_size": 100})
         data = load_data(config.data)
         train_on(world, config, data, files / optimizer)
-        cluster = Cluster(1, world.size, 80 * 10**9 if DEVICE == "cuda" else None)
+        cluster = Hardware(world.size, world.size, 10**9, 80 * 10**9 if DEVICE == "cuda" else None)
         profiles[optimizer] = estimate(config, data, cluster), profile_run(files / optimizer)
     return msgspec.to_builtins(profiles)
 
