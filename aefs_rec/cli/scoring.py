@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from aefs_rec.config.data import Format
 from aefs_rec.data.scores import check_destination, write_scores
 from aefs_rec.data.source import encode_and_keep, encode_files
 from aefs_rec.errors import UserError
+from aefs_rec.features.encoder import Encoder
 from aefs_rec.metrics import UnknownCounter
 from aefs_rec.text import printable, titled
 
@@ -124,6 +125,8 @@ def predict_command(arguments: list[str]) -> None:
     if flags.explain and not is_first_rank():
         return
     with open_model(flags, sharded=not flags.explain) as model:
+        if _is_a_log(flags.out, model.encoder):
+            raise UserError(f"--out {flags.out} holds labelled rows. Choose another place.")
         counter = UnknownCounter(model.encoder)
         tables = _score_tables(flags, model, counter)
         if not is_first_rank():
@@ -133,6 +136,13 @@ def predict_command(arguments: list[str]) -> None:
     unknown = counter.against(model.unknown)
     print(titled({"Unknown": unknown_text(unknown)}))
     name_jumps(unknown, "these")
+
+
+def _is_a_log(file: Path, encoder: Encoder) -> bool:
+    """Whether it has the label and all the model's columns, as the training data has."""
+    with suppress(UserError):
+        return file.exists() and any(map(len, encode_files(str(file), encoder, labelled=True)))
+    return False
 
 
 def _score_tables(flags: PredictFlags, model: Any, counter: UnknownCounter) -> Iterator[pa.Table]:

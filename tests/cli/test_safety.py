@@ -81,6 +81,7 @@ def test_no_command_writes_over_or_among_its_inputs(data, run, bundle, tmp_path)
     refused("export", run, "--out", logs / "bundle", "--data", tmp_path / "link")
     refused("export", run, "--out", bundle)
     refused("predict", run, data, "--out", run / "encoder/vocabularies.parquet")
+    assert "labelled rows" in refused("predict", bundle, data, "--out", logs / data.name)
     refused("profile", *training(data, run)[1:], "--plot", tmp_path / "plot.png")
     assert contents(tmp_path) == before
 
@@ -142,6 +143,19 @@ def test_files_of_another_run_are_refused(data, run, trained, tmp_path):
     assert "model.budget was unset" in refused("evaluate", run, data)
     (run / "config.toml").write_text("# Mine\n" + settings.replace("epochs = 2", "epochs = 3"))
     succeed("evaluate", run, data)
+
+
+@pytest.mark.parametrize("text", ["{}", "[1]", '{"best_step": 1, "warnings": []}'])
+def test_metrics_that_are_not_the_models_do_not_finish_a_run(data, run, text):
+    (run / "metrics.json").write_text(text)
+    assert "is unfinished" in succeed("evaluate", run, data).stderr
+    assert "not a finished run" in refused("profile", run)
+
+
+def test_a_warm_start_from_a_damaged_run_makes_no_folder(data, run, tmp_path):
+    (next(run.glob("models/step-*")) / "notes.json").write_text("[]")
+    assert "damaged" in refused(*training(data, tmp_path / "warm", "--train.warm-start", run))
+    assert not (tmp_path / "warm").exists()
 
 
 def test_only_a_catalogue_lists_the_users(run, bundle):
