@@ -16,7 +16,7 @@ from torch import Tensor
 
 from aefs_rec.embedding.lookup import Batch, Lookup
 from aefs_rec.embedding.vectors import Vectors
-from aefs_rec.selection.base import Choice, Method
+from aefs_rec.selection.base import Choice, Method, Prediction
 
 Rows = TypeVar("Rows", bound=Callable[[], Tensor])
 """Rows that may still be on their way. Called, it waits for them: [bags, width]."""
@@ -47,8 +47,6 @@ class Selected(Generic[Rows]):
     choice: Choice
     lookup: Lookup
     """Of the chosen slots alone."""
-    aux: Tensor | None
-    """[samples, fields, auxiliary width]"""
     aux_rows: Rows | None
 
     @property
@@ -79,7 +77,7 @@ class Model(Generic[Rows]):
             choice = self.method.choose(batch, aux)
             if choice.mask is not None:
                 lookup = lookup.keep(choice.mask)
-        return Selected(batch, choice, lookup, aux, aux_rows)
+        return Selected(batch, choice, lookup, aux_rows)
 
     def fetch(self, selected: Selected[Rows]) -> Rows:
         with self._phase("main lookup"):
@@ -88,8 +86,7 @@ class Model(Generic[Rows]):
     def embed(self, selected: Selected[Rows], main_rows: Tensor) -> Vectors:
         return selected.lookup.embed(self.method.gate_rows(main_rows, selected.lookup))
 
-    def predict(self, selected: Selected[Rows], main_rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits, [samples], and in training any loss of the method's own."""
+    def predict(self, selected: Selected[Rows], main_rows: Tensor) -> Prediction:
         with self._phase("forward"):
             main = self.embed(selected, main_rows)
-            return self.method(selected.batch, selected.choice, main, selected.aux)
+            return self.method(selected.batch, selected.choice, main)

@@ -151,6 +151,9 @@ def _count_on_rank(rank: int, folder: str, rows: int) -> None:
     torch.set_num_threads(1)
     with join_world("cpu", 600, f"file://{folder}/store?rank={rank}&world_size=2") as world:
         counts = {name: count_step(world, workload, rows) for name, workload in CASES.items()}
+        for name, workload in CASES.items():
+            replayed = count_step(world, workload, rows, cuda_graph=True)
+            counts[name]["launches_with_cuda_graph"] = replayed["launches"]
     Path(folder, str(rank)).write_text(json.dumps(counts))
 
 

@@ -278,7 +278,7 @@ class EmptyBags:
         kept = KeyedJaggedTensor.from_lengths_sync(
             names, features.values()[bags.repeat_interleave(lengths)], lengths * bags
         )
-        return batch, self.method(batch, choice, DenseVectors(self._look_up("main", kept)), aux)[0]
+        return batch, self.method(batch, choice, DenseVectors(self._look_up("main", kept)))[0]
 
     def _look_up(self, table: str, features: KeyedJaggedTensor) -> Tensor:
         pooled = self.tables[table](features).to_dict()

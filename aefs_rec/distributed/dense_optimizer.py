@@ -27,32 +27,30 @@ class DenseOptimizer:
         # Matrix products and fused kernels are fastest on weights that start at whole 16 bytes.
         self._sizes = [weight.numel() for weight in self._parameters]
         self._spans = [size + -size % 4 for size in self._sizes]
-        self._weights, self._average, *self._moments = (
+        self._weights, self._average, mean, square = (
             torch.zeros(sum(self._spans), device=world.device) for _ in range(4)
         )
         for weight, view in zip(self._parameters, self._unpadded(self._weights), strict=True):
             weight.data = view.view_as(weight).copy_(weight.detach())
         self._average.copy_(self._weights)
-        self._steps, self._zeros = (
-            self._weights.new_zeros(()),
-            self._weights.new_zeros(max(self._spans)),
-        )
-        self._no_gradient = [self._zeros[:span] for span in self._spans]
-        self._gaps = [[self._zeros[: -size % 4]] * (size % 4 > 0) for size in self._sizes]
+        self._flat_state = {"average": self._average, "exp_avg": mean, "exp_avg_sq": square}
+        self._moments, self._steps = (mean, square), self._weights.new_zeros(())
+        zeros = self._weights.new_zeros(max(self._spans))
+        self._no_gradient = [zeros[:span] for span in self._spans]
+        self._gaps = [[zeros[: -size % 4]] * (size % 4 > 0) for size in self._sizes]
         self._gradient = self._weights.new_empty(0)
 
     def state(self) -> dict[str, Tensor]:
         """A copy, without the padding between the weights."""
         return {"step": self._steps.clone()} | {
-            name: torch.cat(self._unpadded(flat)) for name, flat in self._flat_state().items()
+            name: torch.cat(self._unpadded(flat)) for name, flat in self._flat_state.items()
         }
 
     def load(self, state: dict[str, Tensor]) -> None:
         self._steps.copy_(state["step"])
-        for name, flat in self._flat_state().items():
-            for view, values in zip(
-                self._unpadded(flat), state[name].split(self._sizes), strict=True
-            ):
+        for name, flat in self._flat_state.items():
+            stored = state[name].split(self._sizes)
+            for view, values in zip(self._unpadded(flat), stored, strict=True):
                 view.copy_(values)
 
     def reduce(self, figures: list[Tensor]) -> Tensor:
@@ -86,17 +84,9 @@ class DenseOptimizer:
                 self._weights, rate if halted is None else torch.rsub(halted, rate, alpha=rate)
             )
 
-    def _flat_state(self) -> dict[str, Tensor]:
-        return {
-            "average": self._average,
-            "exp_avg": self._moments[0],
-            "exp_avg_sq": self._moments[1],
-        }
-
     def _unpadded(self, flat: Tensor) -> list[Tensor]:
-        return [
-            span[:size] for span, size in zip(flat.split(self._spans), self._sizes, strict=True)
-        ]
+        spans = flat.split(self._spans)
+        return [span[:size] for span, size in zip(spans, self._sizes, strict=True)]
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

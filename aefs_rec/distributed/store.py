@@ -112,13 +112,8 @@ class TrainerStore(TableStore):
             init_data_parallel=False,
         )
         wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
-        super().__init__(
-            self.sharded.module,
-            widths,
-            world.loader_group,
-            wire_dtype,
-            config.table_optimizer != "adam",
-        )
+        ignores_zeros = config.table_optimizer != "adam"
+        super().__init__(self.sharded.module, widths, world.loader_group, wire_dtype, ignores_zeros)
         # A row's value follows from its id, and so not from the number of ranks.
         for name, initial in initial_rows(self.layout, widths, config).items():
             self.rewrite(name, lambda ids, _: torch.from_numpy(initial(ids)))  # noqa: B023
@@ -159,8 +154,7 @@ class Fetch:
             incoming = arrival().float()
             if applied is not None:
                 incoming = incoming.where(applied, self._store.zero)
-            self._apply(
-                F.pad(incoming, (0, self._padding)) if self._padding else incoming.contiguous()
-            )
+            padded = F.pad(incoming, (0, self._padding)) if self._padding else incoming
+            self._apply(padded.contiguous())
 
         return update

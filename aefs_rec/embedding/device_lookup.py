@@ -128,11 +128,7 @@ class DeviceLookup:
 
     def rows_by_field(self) -> Tensor:
         fields, cells = self.batcher.fields, self.cells
-        slots = (
-            torch.arange(len(cells), device=cells.device)
-            if self.lists is None
-            else self.lists.slots
-        )
+        slots = _counting(len(cells), cells.device) if self.lists is None else self.lists.slots
         pairs = (cells * fields + slots % fields).sort().values
         is_new = F.pad(pairs, (1, 0), value=-1).diff() > 0
         return pairs.new_zeros(fields).index_add_(0, pairs % fields, is_new.long())
@@ -181,10 +177,8 @@ class _Embed(torch.autograd.Function):
         lookup, lists, parts = ctx.lookup, ctx.lookup.lists, gradient.flatten(0, 1)
         cells, factors = lookup.cells, lookup.factors
         if lists is not None:  # a vector for each entry would be too large, so runs come first
-            factors, cells = (
-                factors.index_select(0, lists.order),
-                _cells(lookup.grid, lists.run_places),
-            )
+            factors = factors.index_select(0, lists.order)
+            cells = _cells(lookup.grid, lists.run_places)
             parts = _bag_sums(parts.contiguous(), lists.sorted_slots, lists.run_offsets, factors)
         elif factors is not None:
             parts = parts * factors.unsqueeze(1)
@@ -251,58 +245,48 @@ class DeviceBatcher(Batcher):
             lengths = [[0], np.broadcast_to(np.int32(1), block.ids.shape), block.list_lengths, runs]
             factors = [
                 *np.hsplit(self.factors(block), [self.singles]),
-                np.zeros_like(runs, np.float32),
+                np.zeros(len(runs), np.float32),
             ]
         elif self.sparse < self.fields:
             factors = [self.factors(block)]
         keys = [[-1], *ids, [self._router.layout.places]]  # one below all places, and one beyond
         counts = [[block.ids.size + len(block.list_ids), padding]]
         targets = ([] if column is None else [column] for column in (block.labels, block.weights))
-        integers, floats = (
-            [[self.digests(block).view(np.int32)], keys, lengths],
-            [factors, counts, *targets],
-        )
-        return Packed.of(integers, floats, samples, self._device.type == "cuda")
+        integers = [[self.digests(block).view(np.int32)], keys, lengths]
+        floats = [factors, counts, *targets]
+        return Packed.of(integers, floats, samples, pinned=self._device.type == "cuda")
 
     def route(self, packed: Packed) -> Batch:
         words, samples = packed.words.to(self._device, non_blocking=True), packed.samples
         digests, keys, lengths, *floats = words.split_with_sizes(packed.sizes)
         factors, counts, labels, weights = (part.view(torch.float32) for part in floats)
-        places, singles, lists = keys[1:-1], self.singles, None  # ids become places where they lie
-        if not len(lengths):
-            self._router.layout.place_after(
-                self._first_places[:singles], places.view(samples, singles)
-            )
-            _, _, _, routed = self._ask_for_all(keys)
-        else:
+        places, singles, lists = keys[1:-1], self.singles, None
+        if len(lengths):
             slots, firsts, cuts = self._slot_order(samples, len(lengths) - 1, len(places))
             owning = torch.repeat_interleave(lengths[1:], output_size=len(places))
-            slots, firsts, factors = (
-                one.index_select(0, owning) for one in (slots, firsts, factors)
-            )
-            self._router.layout.place_after(firsts, places)
-            ascending, order, is_new, routed = self._ask_for_all(keys)
-            most, order = len(routed[1]) + len(places) // LONGEST_RUN, order[1:-1] - 1
+            slots, firsts, factors = (x.index_select(0, owning) for x in (slots, firsts, factors))
+            ids = places
+        else:
+            firsts, ids = self._first_places[:singles], places.view(samples, singles)
+        self._router.layout.place_after(firsts, ids)  # ids become places where they lie
+        # The one sort finds the duplicates, and groups by owner, since owners hold ranges.
+        ascending, order = keys.sort()
+        is_new, ascending = ascending[1:] != ascending[:-1], ascending[1:]
+        request, grid, demand = self.ask(ascending, is_new, self.all_capacity)
+        if len(lengths):
+            most, order = len(grid) + len(places) // LONGEST_RUN, order[1:-1] - 1
             runs = (is_new[:-1] | cuts).nonzero_static(size=most, fill_value=len(places))[:, 0]
             by_id = order, slots.index_select(0, order), runs, ascending.index_select(0, runs)
             lists = Lists(counts[1:], lengths.cumsum(0)[:-1], slots, *by_id)
         entries = places, factors if len(factors) else None, lists, counts[:1]
         list_lengths = lengths[1 + samples * singles : 1 + samples * self.fields]
         return Batch(
-            DeviceLookup(self, samples, *entries, *routed, _cells(routed[1], places)),
+            DeviceLookup(self, samples, *entries, request, grid, demand, _cells(grid, places)),
             list_lengths.view(samples, self.fields - singles),
             digests.view(torch.int64),
             labels if len(labels) == samples else None,
             weights if len(weights) else None,
         )
-
-    def _ask_for_all(
-        self, keys: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, tuple[Request, Tensor, Tensor]]:
-        """The one sort: it finds the duplicates, and groups by owner, since owners hold ranges."""
-        ascending, order = keys.sort()
-        is_new, ascending = ascending[1:] != ascending[:-1], ascending[1:]
-        return ascending, order, is_new, self.ask(ascending, is_new, self.all_capacity)
 
     def ask(
         self, places: Tensor, wanted: Tensor, capacity: Capacity
@@ -323,21 +307,16 @@ class DeviceBatcher(Batcher):
         sizes, before = [size] * router.size, router.bytes_sent
         rows = router.exchange((grid[:-1] - self._starts).view(-1), sizes, sizes)()
         owned = Owned(rows, None, _counting(len(rows) + 1, self._device))
-        request = Request(
-            router, owned, None, sizes, sizes, router.bytes_sent - before, padded=True
-        )
+        sent = router.bytes_sent - before
+        request = Request(router, owned, None, sizes, sizes, sent, padded=True)
         return request, grid.view(-1)[: len(rows) + 1], demand
 
     def _slots_in_entry_order(self, samples: int, count: int, entries: int) -> tuple[Tensor, ...]:
         """For `count` slots and runs of padding: the slot, and its field's first place. And where
         the sorted entries are cut."""
         flat = torch.arange(samples * self.fields, device=self._device).view(samples, self.fields)
-        parts = (
-            flat[:, : self.singles],
-            flat[:, self.singles :],
-            flat.new_zeros(count - flat.numel()),
-        )
-        slots = torch.cat([part.flatten() for part in parts])
+        parts = flat[:, : self.singles], flat[:, self.singles :]
+        slots = F.pad(torch.cat([part.flatten() for part in parts]), (0, count - flat.numel()))
         cuts = torch.arange(entries, device=self._device) % LONGEST_RUN == 0
         return slots, self._first_places[slots % self.fields], cuts
 

@@ -74,11 +74,8 @@ class _PairProducts(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, scale: float, onto: Tensor) -> Tensor:
         others = values.sum(1, keepdim=True) - values
         ctx.save_for_backward(others)
-        ctx.scale, left, right = (
-            scale,
-            values.flatten(1).unsqueeze(1),
-            others.flatten(1).unsqueeze(2),
-        )
+        ctx.scale = scale
+        left, right = values.flatten(1).unsqueeze(1), others.flatten(1).unsqueeze(2)
         # With `out`, autocast leaves it in float32.
         total = values.new_empty(values.shape[0], 1, 1)
         return torch.baddbmm(onto[:, None, None], left, right, alpha=scale / 2, out=total).view(-1)

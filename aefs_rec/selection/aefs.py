@@ -11,7 +11,7 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.base import Choice, summed_log_loss
+from aefs_rec.selection.base import Choice, Prediction, summed_log_loss
 from aefs_rec.selection.controls import Static
 from aefs_rec.selection.gating import CONTROLLERS, Pretrained
 from aefs_rec.selection.top_k import TopK
@@ -46,15 +46,15 @@ class Adaptive(Static):
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         assert aux is not None
         # Where the backbone trains the auxiliary rows, the controller only reads them.
-        aux = aux.detach() if self.config.fill else aux
+        rows = (aux.detach() if self.config.fill else aux).flatten(1)
         first, second = (cast(nn.Linear, self.controller[at]) for at in (1, 3))
         with torch.set_grad_enabled(self.measuring):  # the products apply the scales for free
-            hidden = first.bias.addmm(aux.flatten(1), first.weight.T, alpha=INPUT_SCALE).relu_()
+            hidden = first.bias.addmm(rows, first.weight.T, alpha=INPUT_SCALE).relu_()
             departures = second.bias.addmm(
                 hidden, second.weight.T, beta=OUTPUT_SCALE, alpha=OUTPUT_SCALE
             )
         worth = self.mean_gain.log() + departures.detach()
-        return Choice(self.draw(worth, batch, EXPLORATION), departures)
+        return Choice(self.draw(worth, batch, EXPLORATION), departures, aux)
 
     def fixed_choice(self) -> None:
         return None
@@ -99,9 +99,7 @@ class Published(Pretrained):
         mask = self.quota(scores.detach(), batch)
         return Choice(mask, self.selected_weights(scores, mask), aux)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         assert choice.aux is not None
         narrow: Vectors = DenseVectors(choice.aux)
         if self.config.batch_norm:

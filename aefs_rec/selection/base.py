@@ -22,6 +22,8 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
 
 Advice = Literal["aefs", "fixed fields"] | None
+Prediction = tuple[Tensor, Tensor | None]
+"""The logits, [samples], and in training any loss of the method's own."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Choice:
     scores: Tensor | None = None
     """[samples, fields], for the method's own use."""
     aux: Tensor | None = None
-    """The auxiliary vectors, if the method changed them in choosing."""
+    """[samples, fields, auxiliary width]: the auxiliary vectors, as `forward` will need them."""
 
 
 def summed_log_loss(logits: Tensor, batch: Batch) -> Tensor:
@@ -108,11 +110,8 @@ class Method(nn.Module):
     @cached_property
     def statistics(self) -> list[Tensor]:
         """The stored buffers, which a forward or backward pass may change in place."""
-        return [
-            one
-            for one in self.state_dict(keep_vars=True).values()
-            if not isinstance(one, nn.Parameter)
-        ]
+        stored = self.state_dict(keep_vars=True).values()
+        return [one for one in stored if not isinstance(one, nn.Parameter)]
 
     def trained_weights(self) -> nn.ParameterList:
         """Those that learn from training rows."""
@@ -135,10 +134,7 @@ class Method(nn.Module):
         """`aux` is [samples, fields, auxiliary width], if the method has auxiliary tables."""
         return Choice(None)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The logits and, in training, any loss of the method's own."""
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         return self.predict([main]), None
 
     def predict(self, parts: Parts) -> Tensor:

@@ -13,7 +13,7 @@ from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
 from aefs_rec.ranks import sum_over_ranks
-from aefs_rec.selection.base import Advice, Choice, Method
+from aefs_rec.selection.base import Advice, Choice, Method, Prediction
 from aefs_rec.selection.top_k import top_k_rule
 
 PATTERNS = 4096
@@ -78,10 +78,8 @@ class EarlySelection(Method):
         direct[:, 0] = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
         self.register_buffer("direct", direct.flatten(), persistent=False)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        fill = [DenseVectors(aux)] if aux is not None and self.config.fill else []
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
+        fill = [DenseVectors(choice.aux)] if choice.aux is not None and self.config.fill else []
         return self.predict([main, *fill]), None
 
     def predict(self, parts: Parts) -> Tensor:
@@ -119,7 +117,7 @@ class AtRandom(EarlySelection):
         worth = self.gumbel(batch)
         if self.probing:
             self.quota.calibrate(worth, batch, self.tracking_rate)
-        return Choice(self.quota(worth, batch))
+        return Choice(self.quota(worth, batch), aux=aux)
 
 
 class Static(EarlySelection):
@@ -156,7 +154,7 @@ class Static(EarlySelection):
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         # Not len(batch), which would fix the number of samples in an exported graph.
         worth = self.mean_gain.log().expand(batch.digests.shape[0], -1)
-        return Choice(self.draw(worth, batch, 0.0))
+        return Choice(self.draw(worth, batch, 0.0), aux=aux)
 
     def fixed_choice(self) -> Tensor | None:
         # Under a budget, a slot's cost depends on its sample.
@@ -171,13 +169,11 @@ class Static(EarlySelection):
             worth = worth.add(self.gumbel(batch), alpha=temperature)
         return self.quota(worth, batch)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         if self.measuring:  # the gradient of these gates comes to `learn`
             anchor = torch.zeros((), requires_grad=True) if choice.scores is None else choice.scores
             main = main.scaled(_Gates.apply(anchor, choice.mask, partial(self.learn, choice)))
-        return super().forward(batch, choice, main, aux)
+        return super().forward(batch, choice, main)
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor | None:
         """Take in the selected slots' gains; returns the gradient for the choice's scores."""

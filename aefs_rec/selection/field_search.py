@@ -15,6 +15,7 @@ from aefs_rec.ranks import sum_over_ranks
 from aefs_rec.selection.base import (
     Choice,
     Outcome,
+    Prediction,
     Search,
     SearchRun,
     Validation,
@@ -32,6 +33,15 @@ class FieldSearch(Search):
         refuse_budget(config)
         self.fields = len(schema)
         self.quota = TopK(schema, config)
+
+    def gates(self) -> Tensor | None:
+        """[fields]: a learned factor on each, if the method has them."""
+        return None
+
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
+        if (gates := self.gates()) is not None:
+            main = main.scaled(gates.expand(batch.digests.shape[0], -1))
+        return self.predict([main]), None
 
     def importance(self, validation: Validation) -> Tensor:
         """[fields], from the trained model in evaluation mode. All ranks call it, and agree."""
@@ -88,11 +98,6 @@ class AutoFieldSearch(FieldSearch):
             # The difference of two Gumbel noises is the logit of a uniform one.
             preference = preference + uniform_noise(step, self.fields, self.clock.seed)[0].logit()
         return (preference / self.temperature).sigmoid()
-
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        return self.predict([main.scaled(self.gates().expand(batch.digests.shape[0], -1))]), None
 
     def importance(self, validation: Validation) -> Tensor:
         return self.logits["keep"].detach()
@@ -161,15 +166,13 @@ class LPFSSearch(FieldSearch):
         x, epsilon = self.strengths, self.epsilon
         return x * x.abs() / (x.square() + epsilon) + 10 * epsilon.sqrt() * x.atan()
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         if self.training:
             epoch, step = divmod(self.clock.step, self.clock.steps_per_epoch)
             decays = epoch * math.ceil(self.clock.steps_per_epoch / DECAY_INTERVAL)
             decays += step // DECAY_INTERVAL + 1
             self.epsilon.fill_(max(FIRST_EPSILON * DECAY**decays, 1e-30))
-        return self.predict([main.scaled(self.gates().expand(batch.digests.shape[0], -1))]), None
+        return super().forward(batch, choice, main)
 
     @torch.no_grad()
     def after_update(self, learning_rate: float, applied: Tensor) -> None:

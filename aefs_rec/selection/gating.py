@@ -8,7 +8,7 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.base import Choice, Method, refuse_budget
+from aefs_rec.selection.base import Choice, Method, Prediction, refuse_budget
 from aefs_rec.selection.top_k import TopK
 
 
@@ -95,9 +95,7 @@ class SoftAdaFS(Pretrained):
     def gates(self, batch: Batch, embeddings: Tensor) -> Tensor:
         return self.controller(embeddings, self.trained_steps)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         vectors = DenseVectors(self.norm(main.dense()))
         if self.controller_active():
             vectors = vectors.scaled(self.gates(batch, vectors.values))
@@ -132,9 +130,7 @@ class MvFS(Pretrained):
         super().__init__(schema, config)
         self.controller = MvFSController(len(schema), config.dim, config.dropout, VIEWS)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         if self.controller_active():
             embeddings = main.dense()
             main = DenseVectors(embeddings).scaled(self.controller(embeddings, self.trained_steps))

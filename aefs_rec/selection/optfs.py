@@ -12,7 +12,15 @@ from aefs_rec.embedding.lookup import Batch, Lookup
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
-from aefs_rec.selection.base import Choice, Method, Outcome, Search, SearchRun, refuse_budget
+from aefs_rec.selection.base import (
+    Choice,
+    Method,
+    Outcome,
+    Prediction,
+    Search,
+    SearchRun,
+    refuse_budget,
+)
 
 SEARCH_EPOCHS = 20
 FIRST_LOGIT = 0.5
@@ -71,9 +79,7 @@ class OptFSSearch(Search):
         logits = self.logits[lookup.ids]
         return rows * (OPEN_GATE * (self.sharpness * logits).sigmoid()).unsqueeze(1)
 
-    def forward(
-        self, batch: Batch, choice: Choice, main: Vectors, aux: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         logits = self.predict([main])
         if not self.training:
             return logits, None

@@ -116,10 +116,8 @@ class Budget(TopK):
         if not len(batch):
             return torch.zeros_like(self.price)
         finite = priority.isfinite()
-        least, most = (
-            priority.where(finite, math.inf).min(),
-            priority.where(finite, -math.inf).max(),
-        )
+        least = priority.where(finite, math.inf).min()
+        most = priority.where(finite, -math.inf).max()
         below = self._cutoff(priority, batch).clamp(least - 1, most)
         above = priority.where(priority > below, below + 2).where(finite, math.inf).min()
         return ((below + above) / 2).where(finite.any(), 0.0)

@@ -71,9 +71,8 @@ class Pipeline:
         on_device = train.lookup == "device" or device.type != "cpu"
         # Adam moves a row whose gradient is zero, so only the host can withhold its update.
         self._late = on_device and train.table_optimizer != "adam"
-        if train.cuda_graph and (
-            device.type == "cpu" or not self._late or train.pipeline == "stale"
-        ):
+        can_replay = device.type != "cpu" and self._late and train.pipeline != "stale"
+        if train.cuda_graph and not can_replay:
             raise UserError("train.cuda_graph needs GPUs, and neither the tables' adam nor stale.")
         self.method = build_method(schema, config.model, train.seed).to(device)
         self.method.autocast = train.precision == "bfloat16"
@@ -119,10 +118,8 @@ class Pipeline:
         idles. It does not after the step numbers at which to `pause`, nor at a stop request: there
         the model is that of the reported step.
         """
-        loads, stale = (
-            self._timed_loads(blocks, self._batcher),
-            self.config.train.pipeline == "stale",
-        )
+        loads = self._timed_loads(blocks, self._batcher)
+        stale = self.config.train.pipeline == "stale"
         waiting: deque[Loaded] = deque()
         launched: deque[_Launched] = deque()
         stops = 0.0
@@ -220,10 +217,9 @@ class Pipeline:
         if finite and not overflow:
             return step
         buffers = self.method.statistics
-        for buffer, before in zip(
-            buffers, launched.statistics.split([one.numel() for one in buffers]), strict=True
-        ):
-            buffer.copy_(before.view_as(buffer))
+        earlier = launched.statistics.split([buffer.numel() for buffer in buffers])
+        for buffer, values in zip(buffers, earlier, strict=True):
+            buffer.copy_(values.view_as(buffer))
         self.method.clock, self._early = launched.clock, None
         self._update.resume()
         if overflow:

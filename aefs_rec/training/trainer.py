@@ -274,7 +274,7 @@ class Alternation:
             passes = (islice(self._blocks(first), self._own_batches - first) for first in firsts)
             self._batches = self._pipeline.vectors(chain.from_iterable(passes))
         batch, main = next(self._batches)
-        logits, _ = method(batch, Choice(None), main, None)
+        logits, _ = method(batch, Choice(None), main)
         for weight in self._weights:
             weight.grad = None  # what the training batches left
         loss = summed_log_loss(logits, batch)

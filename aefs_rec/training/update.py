@@ -103,10 +103,8 @@ class Update:
             rows = main()
         logits, extra_loss = self._model.predict(selected, rows)
         with self._phase("backward"):
-            loss, gradient = (
-                summed_log_loss(logits.detach(), batch),
-                _log_loss_gradient(logits.detach(), batch),
-            )
+            loss = summed_log_loss(logits.detach(), batch)
+            gradient = _log_loss_gradient(logits.detach(), batch)
             extra = [] if extra_loss is None else [extra_loss]
             torch.autograd.backward([logits, *extra], [gradient, *[None] * len(extra)])
         with self._phase("gradient exchange"):

@@ -43,15 +43,16 @@ def train_and_watch(world, config, blocks, masks=None):
         def given(batch, aux):
             mask = masks[method.clock.step]
             start, stop = (len(mask) * rank // world.size for rank in (world.rank, world.rank + 1))
-            return Choice(mask[start:stop].to(world.device))
+            return Choice(mask[start:stop].to(world.device), aux=aux)
 
-        def watch(batch, choice, main, aux):
+        def watch(batch, choice, main):
+            aux = choice.aux
             attempts.append(method.clock.step)
             vectors = {"mask": choice.mask, "main": main.dense(), "aux": aux}
             step = seen[method.clock.step] = {k: v.detach().cpu() for k, v in vectors.items()}
             if len(batch):
                 aux.register_hook(lambda gradient: step.update(aux_gradient=gradient.cpu()))
-            return forward(batch, choice, main, aux)
+            return forward(batch, choice, main)
 
         method.choose, method.forward = choose if masks is None else given, watch
         before = weights(pipeline)

@@ -33,7 +33,7 @@ def build(method, clock=Clock(0, 250, 10_000), **settings):  # noqa: B008
 
 
 def run(model, embeddings=EMBEDDINGS):
-    return model(BATCH, Choice(None), DenseVectors(embeddings), None)[0]
+    return model(BATCH, Choice(None), DenseVectors(embeddings))[0]
 
 
 def mlp(backbone, embeddings):
@@ -70,7 +70,7 @@ def test_published_aefs_has_the_loss_and_gradients_of_algorithm_1(controller):
     main, aux = EMBEDDINGS.clone().requires_grad_(), torch.randn(ROWS, FIELDS, AUX_DIM)
     leaves = [main, aux.requires_grad_(), *model.parameters()]
     choice = model.choose(BATCH, aux)
-    logits, extra = model(BATCH, choice, DenseVectors(main * choice.mask[:, :, None]), aux)
+    logits, extra = model(BATCH, choice, DenseVectors(main * choice.mask[:, :, None]))
     loss = (summed_log_loss(logits, BATCH) + extra) / ROWS
 
     if controller == "adafs":
@@ -99,7 +99,7 @@ def test_pretraining_leaves_the_controller_out(method, settings):
     for step, pretraining in ((499, True), (500, False)):
         model = build(method, Clock(step, 250, 10_000), pretrain_epochs=2, **settings)
         aux = EMBEDDINGS[:, :, :AUX_DIM]
-        logits, _ = model(BATCH, model.choose(BATCH, aux), DenseVectors(EMBEDDINGS), aux)
+        logits, _ = model(BATCH, model.choose(BATCH, aux), DenseVectors(EMBEDDINGS))
         assert torch.allclose(logits, mlp(model.backbone, EMBEDDINGS), atol=1e-5) == pretraining
 
 
@@ -145,7 +145,7 @@ def test_optfs_gates_start_at_1_and_apply_to_values_before_pooling():
     open_gates = (200**0.5 * model.logits).sigmoid()
     gated = full_lookup(MIXED, BLOCK, TABLE * open_gates[:, None] * (1 + math.exp(-0.5)))
     main = BATCH.lookup.embed(model.gate_rows(rows, BATCH.lookup))
-    logits, penalty = model(BATCH, Choice(None), main, None)
+    logits, penalty = model(BATCH, Choice(None), main)
     assert_close((logits, penalty / ROWS), (mlp(model.backbone, gated), 0.01 * open_gates.sum()))
 
 
@@ -233,7 +233,7 @@ def test_every_baseline_trains_every_backbone_on_every_field_kind(backbone):
         model = build(method, backbone=backbone, optfs_penalty=0.01)
         rows, choice = TABLE[IDS].requires_grad_(), model.choose(BATCH, None)
         main = BATCH.lookup.embed(model.gate_rows(rows, BATCH.lookup))
-        summed_log_loss(model(BATCH, choice, main, None)[0], BATCH).backward()
+        summed_log_loss(model(BATCH, choice, main)[0], BATCH).backward()
         for weight in (rows, *model.parameters()):
             assert weight.grad.isfinite().all(), method
         assert all(part.any() for part in rows.grad.split(BATCH.lookup.field_rows)), method
