@@ -25,7 +25,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import write_json, write_whole
 from aefs_rec.training.evaluate import TrainedRun
-from aefs_rec.training.job import load_data, resolve_in, train_on
+from aefs_rec.training.job import data_of_run, resolve_in, train_on
 from aefs_rec.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,8 @@ def _scoring_time(run: TrainedRun, data: Prepared) -> float:
 def compare(config: Config, plan: CompareConfig, out: Path) -> Results:
     """Run, or resume, the comparison in `out`, on whatever ranks were started."""
     with join_world(config.train.device, config.train.timeout) as world:
-        data = world.patiently(lambda: load_data(config.data))
+        earlier_run = min(out.glob("runs/*/seed-*"), default=None)
+        data = world.patiently(lambda: data_of_run(config, earlier_run))
         with own_cores(world):
             return _compare_on(world, config, plan, data, out)
 

@@ -13,7 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,20 +69,14 @@ def keep_root_logger() -> Iterator[None]:
 @contextmanager
 def quiet_dependencies() -> Iterator[None]:
     """Within this, torch and TorchRec do not warn about things that a user cannot change."""
-    # These warn about tools and tracing modes that are not in use.
-    names = ("torchrec.distributed.planner", "torch.fx._symbolic_trace")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
-    with warnings.catch_warnings(), keep_root_logger():
+    with warnings.catch_warnings(), keep_root_logger(), ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*ShardedTensor", FutureWarning)  # TorchRec's shards
-        warnings.filterwarnings("ignore", ".*assuming the intent is to load in a single process")
         warnings.filterwarnings("ignore", "", UserWarning, "torchrec.distributed.types")  # in 1.6
-        for logger in levels:
+        # These warn about tools and tracing modes that are not in use.
+        for name in ("torchrec.distributed.planner", "torch.fx._symbolic_trace"):
+            stack.callback((logger := logging.getLogger(name)).setLevel, logger.level)
             logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for logger, level in levels.items():
-                logger.setLevel(level)
+        yield
 
 
 def terminate_with_parent() -> None:

@@ -87,7 +87,7 @@ def collect(
         keys = [hash_tokens(one.dictionary)[one.indices.to_numpy()] for one in ids]
         if of_item is None:
             of_item = _item_fields(encoder, block, keys[1], columns)
-        times = batch["time"].to_numpy() if config.time else np.zeros(len(batch))
+        times = batch["time"].to_numpy() if "time" in batch.column_names else np.zeros(len(batch))
         for parts, own_keys, own_ids, own in zip(
             sides, keys, ids, (~of_item, of_item), strict=True
         ):

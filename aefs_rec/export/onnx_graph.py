@@ -76,9 +76,7 @@ class _Graph(nn.Module):
         model = Model(self.method, lambda name, _: partial(self.get_buffer, name))
         logits, selected, _ = model(batch)
         mask = selected.choice.mask
-        return logits.sigmoid(), torch.ones_like(
-            factors, dtype=torch.bool
-        ) if mask is None else mask
+        return logits.sigmoid(), torch.ones_like(factors).bool() if mask is None else mask
 
 
 @dataclass(frozen=True)

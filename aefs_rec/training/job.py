@@ -25,7 +25,7 @@ from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
-from aefs_rec.training.stages import after_any_search
+from aefs_rec.training.stages import run_any_search
 from aefs_rec.training.trainer import Trainer
 from aefs_rec.training.warm_start import check_warm_start
 
@@ -82,8 +82,8 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     folder = RunFolder(out, config.model.backbones)
     _check_ranks_agree(world, config, data)
     world.on_first(lambda: folder.check_place(config.data))
-    stage = after_any_search(world, config, data, folder, train_on)
-    data = stage.data()
+    if search := run_any_search(world, config, data, folder, train_on):
+        data = search.kept_data()
     if config.train.warm_start and not world.on_first(folder.is_run):
         earlier = RunFolder(Path(config.train.warm_start), folder.backbones)
         check_warm_start(config, data.schema, earlier, world)
@@ -91,7 +91,8 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
         closing(Pipeline(data.schema, config, world)) as pipeline,
         folder.held_by(world, config, data),
     ):
-        stage.start(pipeline)
+        if search:
+            pipeline.method.take_over(search, pipeline.tables)
         trainer = Trainer(pipeline, data, folder)
         world.on_first(lambda: folder.record(config))
         for line in data.assumptions:
@@ -102,7 +103,8 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
             f"on {world.size} {world.device.type} rank(s), into {out}."
         )
         metrics = msgspec.to_builtins(trainer.run())
-        stage.add_figures(metrics, pipeline)
+        if search:
+            search.add_figures(metrics, pipeline.tables.widths)
         metrics["run"] = str(out)
         metrics["data"]["synthetic"] = config.data.path is None
         if config.data.path is None:

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 import torch
 from msgspec import Struct
-from tensorboard.compat.proto import event_pb2
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.profiler import profile
 from torchrec.distributed.types import ShardedTensor
@@ -25,6 +25,10 @@ from aefs_rec.training.checkpoint import flatten, local_rows
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.update import Step
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+CURVE_INTERVAL = 20
 
 
 class Validation(Struct, frozen=True, omit_defaults=True):
@@ -83,51 +87,24 @@ class Progress(Struct):
         return 0 < patience <= since
 
 
-logger = logging.getLogger(__name__)
-
-
-class Curves:
-    """TensorBoard curves, written at once: `SummaryWriter` loses its queue when a job is killed."""
-
-    def __init__(self, folder: Path, first_step: int) -> None:
-        """TensorBoard hides what an earlier attempt wrote from `first_step` on."""
-        self._path: Path | None = folder / f"events.out.tfevents.{time.time():.6f}"
-        self._write(file_version="brain.Event:2")
-        self._write(step=first_step, session_log={"status": "START"})
-
-    def add(self, name: str, value: float, step: int) -> None:
-        self._write(step=step, summary={"value": [{"tag": name, "simple_value": value}]})
-
-    def _write(self, **fields: Any) -> None:
-        if self._path is None:
-            return
-        event = event_pb2.Event(wall_time=time.time(), **fields)
-        try:
-            self._path.parent.mkdir(exist_ok=True)
-            with self._path.open("ab") as file:
-                RecordWriter(file).write(event.SerializeToString())
-        except OSError as error:
-            logger.warning("Training goes on without TensorBoard curves: %s", error)
-            self._path = None
-
-
-CURVE_INTERVAL = 20
-
-
 class _Bar(tqdm):
     monitor_interval = 0  # or tqdm leaves a thread behind
 
 
 class Monitor:
+    """Rank 0's progress bar, validation lines and TensorBoard curves."""
+
     def __init__(self, folder: RunFolder, world: World, progress: Progress, steps: int) -> None:
         self._progress, self._steps = progress, steps
-        first = world.rank == 0
+        self._shown = first = world.rank == 0
         # A log, as under TorchX, cannot redraw a line; there each validation line carries a bar.
         hidden = not (first and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
         self._bar = _Bar(
             total=steps, initial=progress.step, unit="step", leave=False, disable=hidden
         )
-        self._curves = Curves(folder.curves, progress.step + 1) if first else None
+        self._events = folder.curves / f"events.out.tfevents.{time.time():.6f}" if first else None
+        self._write(file_version="brain.Event:2")
+        self._write(step=progress.step + 1, session_log={"status": "START"})  # hides later points
 
     def __enter__(self) -> Self:
         return self
@@ -137,17 +114,14 @@ class Monitor:
 
     def stepped(self, step: Step) -> None:
         self._bar.update()
-        if self._curves and self._progress.step % CURVE_INTERVAL == 0:
-            self._curves.add("train/logloss", step.loss / step.samples, self._progress.step)
-            self._curves.add("train/main_rows", step.main_rows, self._progress.step)
+        if self._progress.step % CURVE_INTERVAL == 0:
+            self._plot("train", {"logloss": step.loss / step.samples, "main_rows": step.main_rows})
 
     def validated(self) -> None:
-        if not self._curves:
-            return
         progress, last = self._progress, self._progress.validations[-1]
-        for name, value in msgspec.structs.asdict(last.valid).items():
-            if value is not None and name not in ("rows", "positives"):
-                self._curves.add(f"valid/{name}", value, last.step)
+        self._plot("valid", msgspec.structs.asdict(last.valid) | {"rows": None, "positives": None})
+        if not self._shown:
+            return
         self._bar.clear()
         logger.info(
             "%s  train loss %.4f  valid loss %.4f  AUC %s%s",
@@ -158,8 +132,22 @@ class Monitor:
             "  best" if last is progress.best else "",
         )
 
+    def _plot(self, split: str, figures: dict[str, float | None]) -> None:
+        known = {name: value for name, value in figures.items() if value is not None}
+        points = [{"tag": f"{split}/{name}", "simple_value": one} for name, one in known.items()]
+        self._write(step=self._progress.step, summary={"value": points})
 
-T = TypeVar("T")
+    def _write(self, **event: Any) -> None:
+        """At once: `SummaryWriter` loses its queue when a job is killed."""
+        if self._events is None:
+            return
+        try:
+            self._events.parent.mkdir(exist_ok=True)
+            with self._events.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
+        except OSError as error:
+            logger.warning("Training goes on without TensorBoard curves: %s", error)
+            self._events = None
 
 
 def traced(steps: Iterator[T], count: int, run: Path, pipeline: Pipeline) -> Iterator[T]:

@@ -99,12 +99,9 @@ class RunFolder:
         """If this is a run of that format, with these data settings. Its files may have moved."""
         if not (self.is_run() and self._config.exists()) or self.identity().format_version > 1:
             return None
-        stored = load_config(self._config).data
+        before, now = load_config(self._config).settings(), Config(data).settings()
         free = {"path", "valid_path", "test_path", "cache", "decimal"}
-        same = all(
-            getattr(stored, k) == getattr(data, k) for k in set(data.__struct_fields__) - free
-        )
-        return self.encoder().recipe if same else None
+        return None if changes(before, now, "data", free) else self.encoder().recipe
 
     def best_step(self) -> int:
         if not (steps := saved_steps(self.models)):
@@ -127,13 +124,12 @@ class RunFolder:
 
     def warnings(self) -> list[str]:
         """What a user of its model should know."""
-        try:
+        with suppress(UserError):
             return self.metrics().get("warnings", [])
-        except UserError:
-            return [
-                f"The run is unfinished: this is its best model so far, of step "
-                f"{self.best_step():,}. Its training command resumes it."
-            ]
+        return [
+            f"The run is unfinished: this is its best model so far, of step {self.best_step():,}. "
+            "Its training command resumes it."
+        ]
 
     @contextmanager
     def held_by(self, world: World, config: Config, data: Prepared) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,8 @@ from aefs_rec.errors import UserError
 from aefs_rec.metrics import measure_selection, paper_savings
 from aefs_rec.selection import method_class
 from aefs_rec.selection.base import Method, Outcome, Search, Validation
-from aefs_rec.storage import write_whole
+from aefs_rec.storage import write_json
 from aefs_rec.training.evaluate import TrainedRun
-from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -29,12 +28,13 @@ TrainOn = Callable[[World, Config, Prepared, Path], dict[str, Any]]
 
 @dataclass
 class FinishedSearch:
-    """A `SearchRun`."""
+    """A `SearchRun`, and how the final run differs for having followed it."""
 
     world: World
     data: Prepared
     folder: RunFolder
     train_on: TrainOn
+    outcome: Outcome = field(init=False)
 
     def __post_init__(self) -> None:
         self.schema = self.data.schema
@@ -62,61 +62,41 @@ class FinishedSearch:
         for prefix, state in states.items():
             self.world.on_each(partial(last.read, state, prefix))
 
-
-@dataclass(frozen=True)
-class FinalStage:
-    """How a run differs for having followed a search. Without an outcome, it does not."""
-
-    search: FinishedSearch
-    outcome: Outcome | None = None
-
-    def data(self) -> Prepared:
-        whole = self.search.data
+    def kept_data(self) -> Prepared:
         # Other data lacks the kept fields. The run folder will refuse it, naming the difference.
-        if self.outcome is None or not set(self.outcome.kept) < set(whole.schema.names):
-            return whole
-        return FieldSubset(whole, self.outcome.kept)
+        fewer = set(self.outcome.kept) < set(self.schema.names)
+        return FieldSubset(self.data, self.outcome.kept) if fewer else self.data
 
-    def start(self, pipeline: Pipeline) -> None:
-        if self.outcome is not None:
-            pipeline.method.take_over(self.search, pipeline.tables)
-
-    def add_figures(self, metrics: dict[str, Any], pipeline: Pipeline) -> None:
+    def add_figures(self, metrics: dict[str, Any], widths: dict[str, int]) -> None:
         """The final model's own figures know nothing of the dropped fields."""
-        if self.outcome is None:
-            return
-        names = self.search.schema.names
+        names = self.schema.names
         selection = measure_selection(names, [int(name in self.outcome.kept) for name in names], 1)
-        metrics["cost"] |= paper_savings(selection, pipeline.tables.widths)
+        metrics["cost"] |= paper_savings(selection, widths)
         metrics |= msgspec.to_builtins({"selection": selection, "search": self.outcome})
 
 
-def after_any_search(
+def run_any_search(
     world: World, config: Config, data: Prepared, folder: RunFolder, train_on: TrainOn
-) -> FinalStage:
+) -> FinishedSearch | None:
     """Run or resume the method's search. Once retraining has begun, its outcome stands."""
-    search = FinishedSearch(world, data, RunFolder(folder.search, folder.backbones), train_on)
-    model, kind = config.model, method_class(config.model)
+    model, kind, file = config.model, method_class(config.model), folder.search / "outcome.json"
     if not issubclass(kind, Search):
-        return FinalStage(search)
+        return None
     if config.train.warm_start:
         raise UserError(f"{model.method} searches anew on each data set: it has no warm start.")
     if model.stage == "search":
-        return FinalStage(search)
-    file = folder.search / "outcome.json"
+        return None
+    search = FinishedSearch(world, data, RunFolder(folder.search, folder.backbones), train_on)
     if not world.on_first(folder.is_run):
         logger.info("Stage 1 of 2: the search.")
         own = kind.schedule(config.updated({"model": {"stage": "search"}}), data.rows["train"])
         metrics = train_on(world, own, data, folder.search)
         outcome = kind.conclude(search, metrics["samples"] / metrics["samples_per_second"])
-        world.on_first(lambda: write_whole(file, msgspec.json.encode(outcome)))
+        world.on_first(lambda: write_json(file, outcome))
         logger.info("Stage 2 of 2: retraining.")
-
-    def read() -> Outcome | None:
-        if file.exists():
-            return msgspec.json.decode(file.read_bytes(), type=Outcome)
+    elif not world.on_first(file.exists):
         if folder.config().model.method == model.method:
             raise UserError(f"{folder.path} cannot be resumed without {file}.")
         return None  # another method's run, which the folder refuses
-
-    return FinalStage(search, world.on_first(read))
+    search.outcome = msgspec.json.decode(world.on_first(file.read_bytes), type=Outcome)
+    return search

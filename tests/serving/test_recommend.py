@@ -72,3 +72,17 @@ def test_only_training_rows_count_and_the_latest_gives_the_features(tmp_path):
     ):
         items = sorted(map(int, catalogue.items.ids.take(seen).to_pylist()))
         assert items == [day // 2 for day in range(user, 80, 4)]
+
+
+def test_a_time_column_that_was_only_inferred_also_orders_the_rows(tmp_path):
+    days = np.random.default_rng(0).permutation(1000)
+    at = np.datetime64("2024-01-01T00:00:00") + days * np.timedelta64(1, "h")
+    columns = {"at": at, "click": days // 4 % 2, "user": days % 4, "item": days % 25}
+    pq.write_table(pa.table(columns | {"level": days % 803 + 0.5}), tmp_path / "log.parquet")
+    config = DataConfig(str(tmp_path / "log.parquet"), label="click")
+    data = prepare(config)
+    catalogue = collect(config, data, data.encoder, ("user", "item"))
+    last = [796 + int(user) for user in catalogue.users.ids.to_pylist()]
+    rows = pq.read_table(tmp_path / "log.parquet").take(days.argsort()[last])
+    assert np.array_equal(catalogue.users.features.values, data.encoder.encode(rows).values)
+    assert len(np.unique(catalogue.users.features.values)) > 1
