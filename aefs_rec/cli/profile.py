@@ -47,7 +47,7 @@ def profile_command(arguments: list[str]) -> None:
     if not is_first_rank():
         return
     if flags.plot:
-        from aefs_rec.data.readers import check_not_input
+        from aefs_rec.data.files import check_not_input
 
         config = str(flags.config) if flags.config else None
         check_not_input(flags.plot, config, *flags.settings.data.locations)

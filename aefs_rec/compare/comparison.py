@@ -17,8 +17,8 @@ from aefs_rec.compare.verdict import Model, Results, Trial, decide, difference, 
 from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
+from aefs_rec.data.files import check_not_input
 from aefs_rec.data.prepared import FieldSubset, Prepared
-from aefs_rec.data.readers import check_not_input
 from aefs_rec.distributed.process import own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError

@@ -97,7 +97,7 @@ class DataConfig(Section, frozen=True):
     time: str | None = None
     """The latest rows by this column are the test rows. Without it, the log's own time column."""
     split: Literal["auto", "random"] = "auto"
-    """auto splits by time if there is a time column. random never does."""
+    """auto splits by time if there is a time column. random never does, whatever `time` says."""
     ignore: tuple[str, ...] = ()
     """Columns that are not fields."""
     valid_path: str | None = None
@@ -141,8 +141,6 @@ class DataConfig(Section, frozen=True):
             raise UserError("data.label_threshold is not a finite number.")
         if self.positive and self.label_threshold is not None:
             raise UserError("Set data.positive or data.label_threshold, not both.")
-        if self.time and self.split == "random":
-            raise UserError('Set data.time or data.split = "random", not both.')
         if self.valid_share * (not self.valid_path) + self.test_share * (not self.test_path) >= 1:
             raise UserError("data.valid_share and data.test_share leave no rows to train on.")
         if self.separator and set(self.separator) & set('"\r\n'):

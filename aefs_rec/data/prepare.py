@@ -3,10 +3,9 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, count
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig
-from aefs_rec.data.infer_config import make_recipe, with_format_defaults
+from aefs_rec.data.infer_config import make_recipe, with_defaults
 from aefs_rec.data.prepared import (
     MANIFEST,
     Manifest,
@@ -34,7 +33,6 @@ from aefs_rec.features.cells import name_some
 from aefs_rec.features.encoder import (
     FORMAT_VERSION,
     Encoder,
-    Purpose,
     Recipe,
     Summary,
     fit_encoder,
@@ -43,7 +41,7 @@ from aefs_rec.features.encoder import (
 from aefs_rec.features.vocabulary import GOLDEN, mix
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 """Raise it with any change to what preparation writes for the same input and settings."""
 SPLITS = ("train", "valid", "test")
 _NUMBER_SAMPLE = 2**17
@@ -68,7 +66,7 @@ def prepare(
     The encoder extends `earlier`, if that is given. `stored` is the recipe of a run of format
     version 1, whose rows must come out as they did: nothing is inferred, moved or refused.
     """
-    config = with_format_defaults(config)
+    config = with_defaults(config)
     sources = training_sources(config, as_given=bool(stored))
 
     def write(folder: Path) -> None:
@@ -81,10 +79,7 @@ def prepare(
     files = {split: source.identity() for split, source in sources.items()}
     identity = [_CACHE_VERSION, FORMAT_VERSION, settings, files, stored]
     if earlier:
-        keys = {
-            table: hashlib.sha256(one.keys.data).digest()
-            for table, one in earlier.vocabularies.items()
-        }
+        keys = [hashlib.sha256(one.keys.data).digest() for one in earlier.vocabularies.values()]
         identity += [earlier.recipe, earlier.transforms, earlier.slots, keys]
     return cached(cache_folder(config), msgspec.json.encode(identity), write, Prepared.open)
 
@@ -93,7 +88,7 @@ def training_batches(
     config: DataConfig, data: Prepared, recipe: Recipe
 ) -> Iterator[pa.RecordBatch]:
     """The training rows of `data` in the files' order, cleaned by another recipe."""
-    source = training_sources(with_format_defaults(config), as_given=True)["train"]
+    source = training_sources(with_defaults(config), as_given=True)["train"]
     paths, first = set(data.split_files), 0
     source.files[:] = [file for file in source.files if file.path in paths]
     for batch in source.clean(recipe, "train", lambda batch: batch):
@@ -105,10 +100,10 @@ def _plan_split(
     config: DataConfig, shares: tuple[float, float], spills: list["_Spilled"], balance: bool
 ) -> Splitter:
     """With `balance`, a rare class gets into every split."""
-    (valid, test), rows = shares, sum(spill.rows for spill in spills)
+    (valid, test), rows = shares, int(sum(spill.classes.sum() for spill in spills))
     test_start = rows - int(rows * test + 1e-6)
     random = Splitter(rows, config.split_seed, (test_start - int(rows * valid + 1e-6), test_start))
-    classes = sum(spill.classes for spill in spills)
+    classes = sum(spill.classes[:2] for spill in spills)
     is_rare = balance and np.min(classes) <= _RARE_ROWS
     if not (config.time or is_rare):
         return random
@@ -159,25 +154,24 @@ def _classes(batch: pa.RecordBatch) -> NDArray[np.int64]:
 class _Repeats:
     """Finds files that hold the same rows, in any order and format, on a sample of row hashes."""
 
-    def __init__(self, sources: dict[str, Source]) -> None:
-        self._paths = [path for source in sources.values() for path in source.rows]
-        self._ends = np.cumsum([rows for one in sources.values() for rows in one.rows.values()])
-        totals = np.cumsum([0, *(sum(source.rows.values()) for source in sources.values())])
-        self._starts = dict(zip(sources, totals.tolist(), strict=False))
+    def __init__(self, sources: Collection[Source]) -> None:
+        self._paths = [path for source in sources for path in source.rows]
+        self._ends = np.cumsum([rows for source in sources for rows in source.rows.values()])
+        self._timed = len(sources) == 1  # Given splits are read without their times.
         self._parts: list[NDArray[np.int64]] = []
 
-    def add(self, split: str, first_row: int, batch: pa.RecordBatch, block: Block) -> None:
+    def add(self, first_row: int, batch: pa.RecordBatch, block: Block) -> None:
         if len(self._paths) < 2:
             return
         lists = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
         keys = np.diff(lists[block.list_offsets])
-        timed = "time" in batch.schema.names and len(self._starts) == 1
+        timed = self._timed and "time" in batch.schema.names
         times = [batch["time"].to_numpy().view(np.uint64)] if timed else []
         for column in (*block.ids.T, *block.values.view(np.uint32).T, *times):
             keys = keys * GOLDEN + column.astype(np.uint64)
         keys = mix(keys)
         rows = np.flatnonzero(keys < 2.0**64 * _COMPARED_ROWS / self._ends[-1])
-        files = np.searchsorted(self._ends, self._starts[split] + first_row + rows, "right")
+        files = np.searchsorted(self._ends, first_row + rows, "right")
         self._parts.append(np.stack([keys[rows].view(np.int64), files, _classes(batch)[rows] == 1]))
 
     def refuse(self) -> None:
@@ -188,28 +182,20 @@ class _Repeats:
         keys, files, labels = rows[:, np.lexsort(rows[1::-1])]
         sizes, sums = np.bincount(files, minlength=count), np.zeros(count, np.uint64)
         np.add.at(sums, files, mix((keys + labels).view(np.uint64)))
-        firsts = np.flatnonzero(
-            np.append(True, (keys[1:] != keys[:-1]) | (files[1:] != files[:-1]))
-        )
+        firsts = np.flatnonzero(np.diff(keys, prepend=0) | np.diff(files, prepend=-1))
         runs = np.diff(firsts, append=len(keys))
-        twice = np.bincount(files[firsts[runs == 2]], minlength=count) + 3
-        once = firsts[runs == 1]
+        once, twice = firsts[runs == 1], np.bincount(files[firsts[runs == 2]], minlength=count) + 3
         shared = np.flatnonzero(keys[once[1:]] == keys[once[:-1]])
         left, right = once[shared], once[shared + 1]
         pairs, pair = np.unique(files[left] * count + files[right], return_inverse=True)
-        a, b = np.divmod(pairs, count)
-        neither, one, both = (
-            np.bincount(pair, labels[left] + labels[right] == n) for n in range(3)
-        )
+        (a, b), positives = np.divmod(pairs, count), labels[left] + labels[right]
+        neither, one, both = (np.bincount(pair, positives == n) for n in range(3))
         # Independent rows share at most 2 sqrt(twice[a] twice[b]), in expectation.
         most = np.maximum(3 * np.sqrt(twice[a] * twice[b]), 0.02 * np.minimum(sizes[a], sizes[b]))
-        repeated = (neither + both > most) & (np.minimum(neither, both) > 4 * one)
-        found = list(zip(a[repeated], b[repeated], strict=True))
+        repeated = (neither + both > most) & (np.minimum(neither, both) >= 4 * one)
         seen: dict[int, int] = {}
-        found += [
-            (seen.setdefault(sums[at], at), at) for at in np.flatnonzero(sizes >= 30).tolist()
-        ]
-        for first, second in found:
+        copies = [(seen.setdefault(sums[at], at), at) for at in range(count) if sizes[at] >= 30]
+        for first, second in [*zip(a[repeated], b[repeated], strict=True), *copies]:
             if first != second:
                 raise UserError(
                     f"{self._paths[second]} repeats rows of {self._paths[first]}, so the test "
@@ -220,39 +206,30 @@ class _Repeats:
 PILE_BYTES = 32 * 2**20
 
 
-class Shuffler:
+class _Shuffler:
     """Rows go in with their distinct places in `range(rows)`, and come out in that order."""
 
     def __init__(self, folder: Path, record: np.dtype, rows: int, list_ids: int) -> None:
-        self._folder, self._record = folder, record
-        row_bytes = record.itemsize + 16 + 4 * list_ids // rows
-        self._pile_rows = max(PILE_BYTES // row_bytes, 1)
-        self._piles: set[int] = set()
+        self._pile_rows = max(PILE_BYTES // (record.itemsize + 16 + 4 * list_ids // rows), 1)
+        self._piles = [RowStore(folder / str(at), record) for at in range(0, rows, self._pile_rows)]
 
     def add(self, block: Block, places: NDArray[np.int64]) -> None:
         """`places` must ascend."""
-        piles, starts = np.unique(places // self._pile_rows, return_index=True)
-        stops = np.append(starts, len(block))[1:]
-        for pile, start, stop in zip(piles.tolist(), starts, stops, strict=True):
-            store, places_path = self._files(pile)
-            store.append(block.slice(start, stop))
-            with places_path.open("ab") as file:
-                file.write(places[start:stop].data)
-            self._piles.add(pile)
+        cuts = np.searchsorted(places, np.arange(len(self._piles) + 1) * self._pile_rows)
+        for at in np.flatnonzero(np.diff(cuts)):
+            self._piles[at].append(block.slice(cuts[at], cuts[at + 1]))
+            with self._piles[at].stem.open("ab") as file:
+                file.write(places[cuts[at] : cuts[at + 1]].data)
 
     def drain(self) -> Iterator[Block]:
-        return map_in_order(self._sorted, sorted(self._piles))
+        def in_order(pile: RowStore) -> Block:
+            places = np.fromfile(pile.stem, np.int64)
+            block = pile.read(np.array([0]), np.array([len(places)]))
+            for path in pile.paths:
+                path.unlink()
+            return block.take(np.argsort(places))
 
-    def _files(self, pile: int) -> tuple[RowStore, Path]:
-        stem = self._folder / f"pile-{pile}"
-        return RowStore(stem, self._record), stem.with_suffix(".places")
-
-    def _sorted(self, pile: int) -> Block:
-        store, places_path = self._files(pile)
-        places = np.fromfile(places_path, np.int64)
-        block = store.read(np.array([0]), np.array([len(places)]))
-        store.delete()
-        return block.take(np.argsort(places))
+        return map_in_order(in_order, [pile for pile in self._piles if pile.stem.exists()])
 
 
 @dataclass
@@ -260,10 +237,12 @@ class _Spilled:
     """A clean batch on disk. Loading it costs far less than parsing the input again."""
 
     path: Path
-    rows: int
+    split: str
     list_ids: int
     classes: NDArray[np.int64]
+    """The rows of each."""
     first_row: int = 0
+    """Among those of all splits, training first."""
 
     def load(self) -> pa.RecordBatch:
         with pa.OSFile(str(self.path)) as file:
@@ -295,71 +274,55 @@ def build(
     stored: Recipe | None,
 ) -> None:
     """Write a prepared data set into `folder`. `sources` has "train" and any given splits."""
-    recipe, assumptions = (
-        (stored, [])
-        if stored
-        else make_recipe(config, sources, earlier.recipe if earlier else None)
-    )
-    # The given splits are the smaller, so their faults are found before the long read.
-    spills = {
-        split: _spill(sources[split], recipe, split, scratch)
-        for split in SPLITS[::-1]
-        if split in sources
-    }
-    training = spills.pop("train")
-    rows = sum(spill.rows for spill in training)
+    before = earlier.recipe if earlier else None
+    recipe, assumptions = (stored, []) if stored else make_recipe(config, sources, before)
+    sources = {split: sources[split] for split in SPLITS if split in sources}
+    spills: list[_Spilled] = []
+    for split in reversed(sources):  # The smaller ones' faults are found before the long read.
+        spills = _spill(sources[split], recipe, split, scratch) + spills
+        if split != "train" and not getattr(config, f"{split}_path"):
+            names = name_some([file.name for file in sources[split].files], 3)
+            assumptions.append(f"Took as data.{split}_path, for their names: {names}")
+    for previous, spill in pairwise(spills):
+        spill.first_row = previous.first_row + int(previous.classes.sum())
+    training = [spill for spill in spills if spill.split == "train"]
     shares = (
         config.valid_share * ("valid" not in sources),
         config.test_share * ("test" not in sources),
     )
     splitter = _plan_split(replace(config, time=recipe.time), shares, training, not stored)
-    for split in SPLITS[1:]:
-        if split in sources and not getattr(config, f"{split}_path"):
-            names = name_some([file.name for file in sources[split].files], 3)
-            assumptions.append(f"Took as data.{split}_path, for their names: {names}")
 
-    def summarise_spill(spill: _Spilled) -> Summary:
+    def assigned(spill: _Spilled) -> tuple[pa.RecordBatch, NDArray, NDArray]:
         batch = spill.load()
-        splits, places = splitter.assign(spill.first_row, batch)
+        if spill.split == "train":
+            return batch, *splitter.assign(spill.first_row, batch)
+        return batch, np.full(len(batch), SPLITS.index(spill.split)), np.arange(len(batch))
+
+    def summary(spill: _Spilled) -> Summary:
+        batch, splits, places = assigned(spill)
         counted = (splits == 0) | config.count_held_out
         return summarise(recipe, batch, counted, (splits == 0) & (places < _NUMBER_SAMPLE))
 
-    def count_given_split(spill: _Spilled) -> Summary:
-        counted = np.ones(spill.rows, bool)
-        return summarise(recipe, spill.load(), counted, ~counted)
-
     _log.info("Fitting vocabularies and transforms")
-    summaries = map_in_order(summarise_spill, training)
-    if config.count_held_out:
-        summaries = chain(summaries, map(count_given_split, chain(*spills.values())))
-        assumptions.append("The vocabularies count validation and test rows too")
-    encoder = fit_encoder(recipe, summaries, earlier)
+    counted = spills if config.count_held_out else training
+    encoder = fit_encoder(recipe, map_in_order(summary, counted), earlier)
     encoder.save(folder)
 
-    _log.info("Encoding and shuffling %s rows", f"{rows:,}")
-    record = record_type(encoder)
+    _log.info("Encoding and shuffling %s rows", f"{splitter.rows:,}")
+    record, repeats = record_type(encoder), _Repeats(sources.values())
     outputs = {split: _Output(RowStore(folder / split, record)) for split in SPLITS}
-    repeats = _Repeats(sources)
-
-    def encode(split: str, spill: _Spilled) -> tuple[pa.RecordBatch, Block]:
-        block = encoder.encode_clean(batch := spill.load())
-        spill.path.unlink()
-        repeats.add(split, spill.first_row, batch, block)
-        return batch, block
 
     def deal(spill: _Spilled) -> tuple[list[Block], NDArray[np.int64]]:
         """The rows by split, and the places of the training rows, by which they are sorted."""
-        batch, block = encode("train", spill)
-        splits, places = splitter.assign(spill.first_row, batch)
+        batch, splits, places = assigned(spill)
+        spill.path.unlink()
+        repeats.add(spill.first_row, batch, block := encoder.encode_clean(batch))
         rows = [np.flatnonzero(splits == index) for index in range(len(SPLITS))]
         rows[0] = rows[0][np.argsort(places[rows[0]])]
         return [block.take(chosen) for chosen in rows], places[rows[0]]
 
-    for split, spilled in spills.items():
-        for _, block in map_in_order(partial(encode, split), spilled):
-            outputs[split].append(block)
-    shuffler = Shuffler(scratch, record, rows, sum(spill.list_ids for spill in training))
-    for (train, valid, test), places in map_in_order(deal, training):
+    shuffler = _Shuffler(scratch, record, splitter.rows, sum(one.list_ids for one in training))
+    for (train, valid, test), places in map_in_order(deal, spills):
         shuffler.add(train, places)
         outputs["valid"].append(valid)
         outputs["test"].append(test)
@@ -370,6 +333,8 @@ def build(
 
     for split, output in outputs.items():
         _check_classes(output, split, sources.get(split, sources["train"]), recipe)
+    if config.count_held_out:
+        assumptions.append("The vocabularies count validation and test rows too")
     if empty := [name for name, known in encoder.vocabularies.items() if known.rows == 1]:
         assumptions.append(
             f"No value occurs min_count times, so all are unknown, in: {name_some(empty)}"
@@ -387,30 +352,13 @@ def build(
 
 
 def _spill(source: Source, recipe: Recipe, split: str, scratch: Path) -> list[_Spilled]:
-    numbers = count()
-
-    def write(batch: pa.RecordBatch) -> _Spilled | OSError:
-        path = scratch / f"{split}-{next(numbers)}.arrow"
-        try:
-            with pa.OSFile(str(path), "w") as file, pa.ipc.new_stream(file, batch.schema) as writer:
-                writer.write_batch(batch)
-        except OSError as error:  # Raised here, a full disk would be blamed on the input file.
-            return error
-        lists = [column for column in batch.columns if pa.types.is_large_list(column.type)]
-        return _Spilled(
-            path,
-            len(batch),
-            sum(len(column.values) for column in lists),
-            np.bincount(_classes(batch), minlength=2)[:2],
-        )
-
-    purpose: Purpose = "train" if split == "train" else "evaluate"
-    spills, rows = [], 0
-    for spill in source.clean(recipe, purpose, write):
-        if isinstance(spill, OSError):
-            raise spill
-        spill.first_row, rows = rows, rows + spill.rows
-        spills.append(spill)
+    spills: list[_Spilled] = []
+    for batch in source.clean(recipe, "train" if split == "train" else "evaluate", lambda one: one):
+        path = scratch / f"{split}-{len(spills)}.arrow"
+        with pa.OSFile(str(path), "w") as file, pa.ipc.new_stream(file, batch.schema) as writer:
+            writer.write_batch(batch)
+        ids = sum(len(one.values) for one in batch.columns if pa.types.is_large_list(one.type))
+        spills.append(_Spilled(path, split, ids, np.bincount(_classes(batch), minlength=3)))
     return spills
 
 
@@ -421,18 +369,13 @@ def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) 
     if not output.rows:
         raise UserError(f"{source.location} has too few rows to set any aside as {role} rows.")
     missing = "negative" if output.class_weights[1] else "positive"
-    weighted = " with a weight above 0" if recipe.weight else ""
-    rule = (
-        "" if recipe.label_threshold is None else f" (positive is above {recipe.label_threshold:g})"
-    )
-    rule += f" (positive is {recipe.positive!r})" if recipe.positive else ""
-    advice = (
-        f' Or set data.split = "random", not to split at {recipe.time!r}.' if recipe.time else ""
-    )
+    rule = " with a weight above 0" * bool(recipe.weight)
+    if recipe.positive or recipe.label_threshold is not None:
+        rule += f" (positive is {recipe.positive or f'above {recipe.label_threshold:g}'})"
+    advice = f' data.split = "random" would not split at {recipe.time!r}.' * bool(recipe.time)
     raise UserError(
         f"{source.location}: column {recipe.label!r} has one class only in the {output.rows:,} "
-        f"{role} rows: there is no {missing} row{weighted}{rule}. Each split needs both classes."
-        + advice
+        f"{role} rows: there is no {missing} row{rule}. Each split needs both classes.{advice}"
     )
 
 

@@ -168,7 +168,7 @@ def record_type(encoder: Encoder) -> np.dtype:
 
 class RowStore:
     def __init__(self, stem: Path, record: np.dtype) -> None:
-        self.record = record
+        self.stem, self.record = stem, record
         self.paths = stem.with_suffix(".rows"), stem.with_suffix(".lists")
         self._arrays = [name for name in record.names or () if name != "list_start"]
         self._has_lists = "list_start" in (record.names or ())
@@ -198,10 +198,6 @@ class RowStore:
                 self.paths[1], list_ids.dtype, records["list_start"][firsts], counts
             )
         return Block(list_ids=list_ids, **arrays)
-
-    def delete(self) -> None:
-        for path in self.paths:
-            path.unlink()
 
 
 def _read_runs(path: Path, item: np.dtype, starts: NDArray, lengths: NDArray) -> NDArray:

@@ -1,32 +1,25 @@
-"""The files at a location, and a reader for each format."""
+"""A reader for each format: one file in, Arrow tables out."""
 
 import codecs
 import csv
-import glob
 import io
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import partial
 from itertools import islice
-from pathlib import Path, PurePosixPath
-from typing import Literal, Self
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.json
 import pyarrow.parquet as pq
-from fsspec.implementations.arrow import ArrowFSWrapper
-from fsspec.utils import glob_translate
-from pyarrow import csv as arrow_csv
-from pyarrow import dataset, fs
-from pyarrow import json as arrow_json
 
 from aefs_rec.config.data import FieldConfig, Format, Side
+from aefs_rec.data.files import File
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import Cells, RowError, fold, is_empty, matches, whole
 from aefs_rec.features.encoder import Dialect
@@ -45,176 +38,7 @@ _ENCODE = (
     "Save the file as UTF-8, or name its encoding (such as cp1252 or utf-16): with data.encoding "
     "for training, and --encoding for scoring."
 )
-_EXPORT = "Its folder also holds superseded rows: export the table to plain Parquet files."
-_NOT_DATA = re.compile(r"/(\.|_|README)[^/=]*(/|$)")
-"""Markers, checksums and unfinished output, as Spark and Hadoop leave them."""
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-
-
-@dataclass(frozen=True)
-class File:
-    system: fs.FileSystem
-    path: str
-    below: str = ""
-    """The part of the path that the location did not spell out."""
-
-    @cached_property
-    def partitions(self) -> dict[str, str]:
-        """Columns that `key=value` folders stand for, as text: 007 is not 7."""
-        if not (keys := [unquote(key) for key in re.findall(r"/([^/=]+)=[^/]*(?=/)", self.below)]):
-            return {}
-        hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
-        values = dataset.get_partition_keys(hive.parse(self.below))
-        return {key: values[key] or "" for key in keys}
-
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.path).name
-
-    @property
-    def compression(self) -> str | None:
-        """Arrow's own detection knows lower-case extensions only."""
-        return _COMPRESSIONS.get(PurePosixPath(self.path.lower()).suffix)
-
-    @property
-    def extension(self) -> str:
-        """That of the content, if the file is compressed."""
-        name = PurePosixPath(self.path.lower())
-        return PurePosixPath(name.stem).suffix if self.compression else name.suffix
-
-    def sibling(self, name: str) -> Self:
-        return type(self)(self.system, str(PurePosixPath(self.path).with_name(name)))
-
-    def exists(self) -> bool:
-        return self.system.get_file_info(self.path).is_file
-
-    def identity(self) -> tuple:
-        """Changes whenever the content may have."""
-        info = self.system.get_file_info(self.path)
-        # Unlike the modification time, the change time is not kept by `cp -p` or an archive.
-        changed = Path(self.path).stat().st_ctime_ns if self.system.type_name == "local" else None
-        return self.system.type_name, self.path, info.size, info.mtime_ns, changed, self.partitions
-
-
-def find_files(location: str) -> list[File]:
-    """The files at `location`, in the order of their paths. A folder is taken whole."""
-    try:
-        system, root, pattern = _resolve(location)
-        if not pattern and system.get_file_info(root).is_file:
-            return [File(system, root)]
-        if pattern and not glob.has_magic(pattern):
-            raise UserError(f"{location}: no such file or folder.")
-        tops = ArrowFSWrapper(system).glob(f"{glob.escape(root)}/{pattern}") if pattern else [root]
-        found = system.get_file_info(tops)
-        for folder in [info.path for info in found if info.type == fs.FileType.Directory]:
-            found += system.get_file_info(fs.FileSelector(folder, recursive=True))
-        below = {info.path: info.path.removeprefix(root) for info in found if info.is_file}
-        paths = sorted(path for path in below if not _NOT_DATA.search(below[path]))
-        files = [File(system, path, below[path]) for path in paths]
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise UserError(f"{location}: {error}") from error
-    if not files:
-        raise UserError(f"{location}: no data files there.")
-    return files
-
-
-def current_files(files: list[File]) -> list[File]:
-    """Without those that a Delta Lake table has superseded, which stay in its folder."""
-    system = files[0].system
-
-    def table_of(file: File) -> str:
-        return re.sub(r"(/[^/=]+=[^/]*)*/[^/]*$", "", file.path)
-
-    live: dict[str, set[str]] = {}
-    for table in {table_of(file) for file in files if file.below and file.extension == ".parquet"}:
-        marks = [
-            f"{table}/_delta_log",
-            f"{table}/.hoodie",
-            f"{table.removesuffix('/data')}/metadata",
-        ]
-        delta, hudi, iceberg = (
-            [info.path for info in system.get_file_info(fs.FileSelector(mark, True))]
-            if system.get_file_info(mark).type == fs.FileType.Directory
-            else []
-            for mark in marks
-        )
-        if hudi or any(path.endswith(".metadata.json") for path in iceberg):
-            raise UserError(f"{table} is a Hudi or Iceberg table. {_EXPORT}")
-        if delta:
-            live[table] = {f"{table}/{unquote(path)}" for path in _replay(system, sorted(delta))}
-    return [file for file in files if file.path in live.get(table_of(file), [file.path])]
-
-
-def _replay(system: fs.FileSystem, log: list[str]) -> set[str]:
-    """The files of a Delta Lake table: those of its last checkpoint, changed by later commits."""
-    checkpoints = [path for path in log if re.search(r"/\d{20}\.checkpoint.*\.parquet$", path)]
-    last = checkpoints[-1].rpartition(".checkpoint")[0] if checkpoints else ""
-    commits = [path for path in log if re.search(r"/\d{20}\.json$", path) and path[:-5] > last]
-    live: dict[str, dict] = {}
-    try:
-        if not checkpoints and int(commits[0][-25:-5]):
-            raise ValueError("its first commits are missing")
-        actions = []
-        for path in (path for path in checkpoints if path.startswith(last)):
-            actions += pq.read_table(path, filesystem=system).to_pylist()
-        for path in commits:
-            actions += map(json.loads, system.open_input_stream(path).read().splitlines())
-        for action in actions:
-            if action.get("sidecar") or "delta.columnMapping.physicalName" in str(
-                action.get("metaData")
-            ):
-                raise ValueError("it has sidecar files or renamed columns")
-            if added := action.get("add"):
-                live[added["path"]] = added
-            elif removed := action.get("remove"):
-                now = live.get(removed["path"], {})
-                if now and removed.get("deletionVector") == now.get("deletionVector"):
-                    del live[removed["path"]]
-        if not live or any(added.get("deletionVector") for added in live.values()):
-            raise ValueError("it has no files, or deletion vectors")
-    except (OSError, ValueError, LookupError, AttributeError) as error:
-        folder = PurePosixPath(log[0]).parent
-        raise UserError(f"Cannot use the Delta Lake log {folder}: {error}. {_EXPORT}") from None
-    return set(live)
-
-
-def check_not_input(out: Path, *locations: str | None) -> None:
-    """Refuse a file or folder to write that is or holds an input, or would be read as one."""
-    target = Path(os.path.realpath(out))
-    for location in filter(None, locations):
-        files = [file.path for file in find_files(location) if file.system.type_name == "local"]
-        if not files:
-            continue
-        same = out.exists() and any(
-            out.samefile(file) or Path(file).resolve().is_relative_to(target) for file in files
-        )
-        _, root, pattern = _resolve(location)
-        inside = target.is_relative_to(real := Path(root).resolve())
-        if inside and not same:
-            below = target.relative_to(real)
-            wanted = re.compile(glob_translate(pattern or "*")).match
-            inside = any(wanted(str(path)) for path in [below, *below.parents][:-1])
-            inside = inside and not _NOT_DATA.search(f"/{below}")
-        if same or inside:
-            raise UserError(f"--out {out} would be part of the input. Choose another place.")
-
-
-def _resolve(location: str) -> tuple[fs.FileSystem, str, str]:
-    """The file system, the longest start of the path that exists, and the rest."""
-    if "://" in location:
-        system, path = fs.FileSystem.from_uri(location)
-    else:
-        system, path = fs.LocalFileSystem(), str(Path(location).expanduser().absolute())
-    whole = PurePosixPath(path)
-    root = next(
-        (
-            start
-            for start in (whole, *whole.parents)
-            if system.get_file_info(str(start)).type != fs.FileType.NotFound
-        ),
-        whole.parent,
-    )
-    return system, str(root), "/".join(whole.relative_to(root).parts)
+_OPEN_QUOTE = "it opens a quote that does not close at a cell's end."
 
 
 @dataclass(frozen=True)
@@ -230,35 +54,28 @@ class Piece:
 
 @dataclass(frozen=True)
 class RawFormat:
-    """A public click log: its columns, and the preprocessing customary for it."""
+    """A public click log: its columns in file order, and the settings customary for it."""
 
     columns: tuple[str, ...]
-    """In file order."""
     label: str
     fields: tuple[FieldConfig, ...]
     min_count: int
     label_threshold: float | None = None
     user: str | None = None
+    has_time: bool = False
 
 
 def _sparse(names: str, side: Side = "context") -> tuple[FieldConfig, ...]:
     return tuple(FieldConfig(name, side=side) for name in names.split())
 
 
-def _numbered(prefix: str, first: int, last: int) -> str:
-    return " ".join(f"{prefix}{number}" for number in range(first, last + 1))
-
-
 _CRITEO = (
-    *(
-        FieldConfig(name, "dense", transform="log_squared")
-        for name in _numbered("I", 1, 13).split()
-    ),
-    *_sparse(_numbered("C", 1, 26)),
+    *(FieldConfig(f"I{number}", "dense", transform="log_squared") for number in range(1, 14)),
+    *(FieldConfig(f"C{number}") for number in range(1, 27)),
 )
 _AVAZU = _sparse(
-    "hour C1 banner_pos site_id site_domain site_category app_id app_domain app_category "
-    f"device_id device_ip device_model device_type device_conn_type {_numbered('C', 14, 21)}"
+    "hour C1 banner_pos site_id site_domain site_category app_id app_domain app_category device_id "
+    "device_ip device_model device_type device_conn_type C14 C15 C16 C17 C18 C19 C20 C21"
 )
 _KDD12 = _sparse(
     "Impression DisplayURL AdID AdvertiserID Depth Position QueryID KeywordID TitleID "
@@ -271,12 +88,18 @@ _MOVIELENS = (
     FieldConfig("genres", "multi", "item"),
     *_sparse("year", "item"),
 )
-
+_RATINGS = ("user", "item", "rating", "time")
 RAW_FORMATS: dict[Format | None, RawFormat] = {
     "criteo": RawFormat(("label", *(f.name for f in _CRITEO)), "label", _CRITEO, 10),
-    "avazu": RawFormat(("id", "click", *(f.name for f in _AVAZU)), "click", _AVAZU, 4),
+    "avazu": RawFormat(
+        ("id", "click", *(f.name for f in _AVAZU)), "click", _AVAZU, 4, has_time=True
+    ),
     "kdd12": RawFormat(("Click", *(f.name for f in _KDD12)), "Click", _KDD12, 10, 0),
-    "movielens": RawFormat(("user", "item", "rating", "time"), "rating", _MOVIELENS, 1, 3, "user"),
+    "movielens": RawFormat(_RATINGS, "rating", _MOVIELENS, 1, 3, "user", has_time=True),
+}
+SIDE_FILES = {
+    "users.dat": ("user", "sex", "age", "occupation", "zip"),
+    "movies.dat": ("item", "title", "genres"),
 }
 
 
@@ -305,73 +128,69 @@ def _read_text(file: File, encoding: str, quoted: bool) -> Iterator[tuple[bytes,
     stream, line = file.system.open_input_stream(file.path, file.compression), 1
     with io.TextIOWrapper(stream, encoding, "surrogateescape", newline="") as text:
         while piece := text.read(_PIECE_BYTES):
-            rest = [text.readline(MAX_LINE_BYTES)]
-            too_long = len(rest[0]) == MAX_LINE_BYTES
+            parts = [piece, text.readline(MAX_LINE_BYTES)]
             # An odd quote may have opened a cell of several lines, which must stay in one piece.
-            quotes = (
-                piece.count('"') + rest[0].count('"') if quoted and '"' in piece + rest[0] else 0
-            )
-            while quotes % 2 and rest[-1] and len(rest) < _MOST_CELL_LINES:
-                rest.append(text.readline(MAX_LINE_BYTES))
-                quotes += rest[-1].count('"')
-            piece += "".join(rest)
+            quotes = sum(part.count('"') for part in parts if quoted and '"' in part)
+            while quotes % 2 and parts[-1] and len(parts) < _MOST_CELL_LINES:
+                parts.append(text.readline(MAX_LINE_BYTES))
+                quotes += parts[-1].count('"')
             try:
-                data = piece.encode()
-            except UnicodeError as error:
-                line += piece.count("\n", 0, error.args[2])
+                data = "".join(parts).encode()
+            except UnicodeEncodeError as error:
+                line += error.object.count("\n", 0, error.start)
                 raise UserError(f"line {line} is not {encoding.upper()} text. {_ENCODE}") from None
             lines = data.count(b"\n") or data.count(b"\r")
-            if too_long:
+            if len(parts[1]) == MAX_LINE_BYTES:
                 raise UserError(f"line {line + lines} is longer than {MAX_LINE_BYTES >> 20} MiB.")
             yield data.removeprefix(codecs.BOM_UTF8), line
             line += lines
 
 
+def _line_number(data: bytes, first_line: int, place: int, blank: bytes | None = None) -> int:
+    """Of the line at `place` among those that are not blank."""
+    lines = [at for at, line in enumerate(data.splitlines(), first_line) if line.strip(blank)]
+    return lines[min(place, len(lines) - 1)]
+
+
 def read_json_lines(file: File, encoding: str) -> Iterator[Piece]:
     """A key that the first rows have is null wherever it is absent."""
-    first = None
+    names: list[str] = []
     for data, line in _read_text(file, encoding, quoted=False):
-        load: Callable[[], pa.Table] = partial(
-            _parse_json, data, first.column_names if first else []
-        )
-        if first is None:
-            load = cache(load)
-        yield Piece(load, len(data), partial(_json_line, data, line))
-        with suppress(UserError, pa.ArrowException):  # The piece itself reports it, with its row.
-            first = first or load()
+        if data.strip():
+            yield Piece(
+                partial(_parse_json, data, names), len(data), partial(_line_number, data, line)
+            )
+            with suppress(RowError):  # The piece itself reports it, with its line.
+                names = names or _parse_json(data, []).column_names
 
 
 def _parse_json(data: bytes, names: list[str]) -> pa.Table:
-    def read(data: bytes, text: Sequence[str] = ()) -> pa.Table:
-        options = arrow_json.ParseOptions(
-            explicit_schema=pa.schema(dict.fromkeys(text, pa.string()))
-        )
-        whole = arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-        return arrow_json.read_json(pa.BufferReader(data), whole, options)
-
-    if not data.strip():
-        return pa.table({})
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
     try:
-        table = read(data)
-    except pa.ArrowInvalid as error:
-        for row, line in enumerate(filter(bytes.strip, data.splitlines())):
-            with suppress(ValueError, RecursionError):
-                if isinstance(json.loads(line), dict):
-                    continue
-            raise RowError(row, "not a JSON object. Save one object on each line.") from None
-        if found := re.search(r"Column\(/(.*)\) (changed .*) in row (\d+)", str(error)):
-            raise RowError(int(found[3]), f"column {found[1]!r} has {found[2]}.") from None
-        raise
-    if guessed := [field.name for field in table.schema if pa.types.is_timestamp(field.type)]:
-        table = read(data, guessed).select(table.column_names)
-    for name in names:
-        if name not in table.column_names:
-            table = table.append_column(name, pa.nulls(len(table)))
+        table = pyarrow.json.read_json(pa.BufferReader(data), options)
+        floats = [one for one in table.columns if pa.types.is_floating(one.type)]
+        exact = not any(pc.any(pc.greater(pc.abs(one), 2.0**53)).as_py() for one in floats)
+    except pa.ArrowInvalid:
+        exact = False
+    if not exact:  # Arrow refuses NaN and a mix of numbers and text, and rounds 64-bit ids.
+        lines = filter(bytes.strip, data.splitlines())
+        table = pa.Table.from_struct_array(pa.array([*map(_json_row, range(len(data)), lines)]))
+    elif dates := {one.name: pa.string() for one in table.schema if one.type == pa.timestamp("s")}:
+        as_text = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+        table = pyarrow.json.read_json(pa.BufferReader(data), options, as_text).select(
+            table.schema.names
+        )
+    for name in (name for name in names if name not in table.column_names):
+        table = table.append_column(name, pa.nulls(len(table)))
     return table
 
 
-def _json_line(data: bytes, first_line: int, row: int) -> int:
-    return [at for at, line in enumerate(data.splitlines(), first_line) if line.strip()][row]
+def _json_row(row: int, line: bytes) -> dict:
+    """With numbers and booleans as text."""
+    with suppress(ValueError, RecursionError, AttributeError):
+        cells = json.loads(line, parse_int=str, parse_float=str, parse_constant=str)
+        return {key: str(one) if isinstance(one, bool) else one for key, one in cells.items()}
+    raise RowError(row, "not a JSON object. Save one object on each line.")
 
 
 def read_csv(file: File, dialect: Dialect, known: Sequence[str], labelled: bool) -> Iterator[Piece]:
@@ -379,8 +198,9 @@ def read_csv(file: File, dialect: Dialect, known: Sequence[str], labelled: bool)
     layout = None
     for data, line in _read_text(file, dialect.encoding, len(dialect.separator or "") < 2):
         if layout is None:
-            layout, header_lines = _find_header(data, dialect, known, labelled)
-            data, line = data[len(_first_lines(data, header_lines)) :], line + header_lines
+            head = [one[0] for one in islice(re.finditer(rb".*?(\r\n?|\n|$)", data), _TITLE_LINES)]
+            layout, skipped = _find_header([*map(bytes.decode, head)], dialect, known, labelled)
+            data, line = data[sum(map(len, head[:skipped])) :], line + skipped
         if data.strip():
             yield Piece(partial(layout.parse, data), len(data), partial(layout.line_of, data, line))
     if layout is None:
@@ -390,149 +210,130 @@ def read_csv(file: File, dialect: Dialect, known: Sequence[str], labelled: bool)
 @dataclass(frozen=True)
 class _Layout:
     separator: str
-    names: Sequence[str] = ()
+    names: Sequence[str]
     skip_empty_rows: bool = True
     """Whether a line of separators only is a blank line, as it is to a spreadsheet."""
     spaced: bool = False
     """Whether a space follows each separator. Arrow would take a quote after it as text."""
 
-    @property
-    def _mark(self) -> str:
-        """Arrow splits at one byte, so a longer separator is replaced by a control character."""
-        return self.separator if len(self.separator.encode()) == 1 else "\x1f"
-
-    def _for_parsers(self, data: bytes) -> bytes:
-        separator, mark = self.separator.encode(), self._mark.encode()
-        data = data if separator == mark else data.replace(separator, mark)
-        return data.replace(mark + b' "', mark + b'"') if self.spaced else data
-
     def parse(self, data: bytes) -> pa.Table:
-        quoted = self._mark == self.separator and b'"' in data
-        positions = [str(position) for position in range(len(self.names))]
+        table, ragged = self._read(data)
+        if b'"' in data and len(table) < data.rstrip().count(b"\n") + 1:
+            self._refuse_open_quotes(table, data)
+        if ragged:
+            counts = f"{ragged.actual_columns} cell(s) separated by {self.separator!r}"
+            problem = f"{counts}, but there are {len(self.names)} columns."
+            raise RowError(len(table), _OPEN_QUOTE if "\n" in ragged.text else problem)
+        return table
+
+    def _read(self, data: bytes) -> tuple[pa.Table, pyarrow.csv.InvalidRow | None]:
+        """The rows before the first that has the wrong number of cells, and that row."""
+        separator, mark = self.separator.encode(), _mark(self.separator).encode()
+        quoted = separator == mark and b'"' in data
+        data = data if separator == mark else data.replace(separator, mark)
+        data = data.replace(mark + b' "', mark + b'"') if self.spaced else data
+        positions = [*map(str, range(len(self.names)))]
+        invalid: list[pyarrow.csv.InvalidRow] = []
 
         def read(block_bytes: int) -> pa.Table:
-            return arrow_csv.read_csv(
-                pa.BufferReader(self._for_parsers(data)),
-                arrow_csv.ReadOptions(
+            invalid.clear()
+            return pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=block_bytes, column_names=positions
                 ),
-                arrow_csv.ParseOptions(
-                    delimiter=self._mark,
+                pyarrow.csv.ParseOptions(
+                    delimiter=mark.decode(),
                     quote_char=quoted and '"',
                     newlines_in_values=quoted,
-                    invalid_row_handler=lambda row: "error" if row.text.strip(' \t,;"') else "skip",
+                    invalid_row_handler=skip,
                 ),
-                arrow_csv.ConvertOptions(
+                pyarrow.csv.ConvertOptions(
                     check_utf8=False, column_types=dict.fromkeys(positions, pa.string())
                 ),
             ).rename_columns(list(self.names))
 
+        def skip(row: pyarrow.csv.InvalidRow) -> str:
+            invalid.append(row)
+            return "skip"
+
         try:
             # Small blocks are faster, but Arrow drops the \n of a quoted \r\n that spans two.
             table = read(len(data) + 1 if quoted and b"\r" in data else _BLOCK_BYTES)
-        except pa.ArrowInvalid:
-            self._name_the_fault(data)
-            table = read(len(data) + 1)  # A line was longer than a block.
-        if quoted and len(table) < data.rstrip().count(b"\n") + 1:
-            swallowed = rf".*\n(.*{re.escape(self._mark)}){{{min(len(positions) - 1, 5)}}}.*"
-            if any(matches(whole(column), swallowed).any() for column in table.columns):
-                self._name_the_fault(data)
+        except pa.ArrowInvalid:  # A row was longer than a block.
+            table = read(len(data) + 1)
+        ragged = next((row for row in invalid if row.text.strip(' \t,;"')), None)
+        table = table[: ragged.number - 1 - invalid.index(ragged)] if ragged else table
         empty = np.full(len(table), self.skip_empty_rows or len(positions) == 1)
         for column in table.columns:
             if not empty.any():
-                return table
+                return table, ragged
             empty &= is_empty(pc.ascii_trim_whitespace(column))
-        return table.filter(~empty)
+        return table.filter(~empty), ragged
 
-    def records(self, data: bytes) -> Iterator[tuple[int, int, list[str] | None]]:
-        """Each row's first and last line, and its cells: None after a quote that does not close.
-
-        Arrow does not tell lines, so headers and faults are found with Python's reader.
-        """
-        quoting: Literal[0, 3] = (
-            csv.QUOTE_MINIMAL if self._mark == self.separator else csv.QUOTE_NONE
-        )
-        lines = io.StringIO(self._for_parsers(data).decode(errors="ignore"), "").readlines()
-        read = partial(csv.reader, delimiter=self._mark, quoting=quoting)
-        reader, done = read(lines, strict=True), 0
-        cells: list[str] | None
-        while done < len(lines):
-            try:
-                cells = next(reader)
-            except csv.Error:  # Within one line, text may follow a closing quote.
-                one_line = reader.line_num == done + 1
-                cells = next(read([re.sub(r"[^\W_]{99,}", "", lines[done])])) if one_line else None
-            emptied = self.skip_empty_rows or len(cells or ()) != len(self.names)
-            if cells is None or "".join(cells).strip() or not emptied:
-                yield done, reader.line_num, cells
-            done = reader.line_num
+    def _refuse_open_quotes(self, table: pa.Table, data: bytes) -> None:
+        """Arrow lets such a quote swallow rows. A proper cell is in the file as CSV writes it."""
+        for column in map(whole, table.columns):
+            at = 0
+            for row in np.flatnonzero(matches(column, r".*\n.*")).tolist():
+                at = data.find(b'"%s"' % column[row].as_py().replace('"', '""').encode(), at)
+                if at < 0:
+                    raise RowError(row, _OPEN_QUOTE)
 
     def line_of(self, data: bytes, first_line: int, row: int) -> int:
-        return first_line + next(islice(self.records(data), row, None), [row])[0]
-
-    def _name_the_fault(self, data: bytes) -> None:
-        for row, (_, _, cells) in enumerate(self.records(data)):
-            if cells is None:
-                raise RowError(row, "it opens a quote that does not close at a cell's end.")
-            if len(cells) != len(self.names):
-                raise RowError(
-                    row,
-                    f"{len(cells)} cell(s) separated by {self.separator!r}, "
-                    f"but there are {len(self.names)} columns.",
-                )
+        above = self._read(data)[0][:row].columns
+        within_cells = sum(np.sum(pc.count_substring_regex(one, r"\n\s*\S")) for one in above)
+        blank = f' \t"{self.separator}'.encode() if self.skip_empty_rows else b" "
+        return _line_number(data, first_line, row + int(within_cells), blank)
 
 
-def _first_lines(data: bytes, count: int) -> bytes:
-    return b"".join(line[0] for line in islice(re.finditer(rb"[^\r\n]*(\r\n?|\n|$)", data), count))
+def _mark(separator: str) -> str:
+    """Parsers split at one byte, so a longer separator is replaced by a control character."""
+    return separator if len(separator.encode()) == 1 else "\x1f"
 
 
 def _find_header(
-    data: bytes, dialect: Dialect, known: Sequence[str], labelled: bool
+    head: list[str], dialect: Dialect, known: Sequence[str], labelled: bool
 ) -> tuple[_Layout, int]:
     """The layout, and how many lines come before the rows."""
-    if b"\0" in data[:2]:
+    if "\0" in head[0][:2]:
         raise UserError(f"line 1 is not {dialect.encoding.upper()} text. {_ENCODE}")
     raw = RAW_FORMATS.get(dialect.format)
-    given = dialect.columns or (raw.columns if raw else ())
-    wanted, head = set(map(fold, (*known, *given))), _first_lines(data, _TITLE_LINES)
-    candidates = []
+    given = list(dialect.columns or (raw.columns if raw else ()))
+    wanted, candidates = set(map(fold, (*known, *given))), []
     for separator in filter(None, (dialect.separator, ",", "\t", ";", "|")):
-        widest = 0
-        for first, last, cells in _Layout(separator).records(head):
-            names = [re.sub(r'^ +"(.*)" *$', r"\1", cell).strip() for cell in cells or ()]
-            found, width = len(wanted & set(map(fold, names))), sum(map(bool, names))
-            # The lines of a title have fewer cells than the header below them.
-            if width > widest and (found or not widest) and names[0] != "sep=":
-                spaced = len(names) > 1 and all(cell[:1] == " " for cell in (cells or ())[1:])
-                layout = _Layout(separator, names, labelled, spaced)
-                rank = found, separator == dialect.separator and width > 1, len(names)
-                candidates.append((rank, layout, first, last))
-            widest = max(widest, width)
+        mark = _mark(separator)
+        marked = (line.replace(separator, mark) for line in head)
+        rows, widest = csv.reader(marked, delimiter=mark, skipinitialspace=True), 0
+        with suppress(csv.Error):  # A huge cell, and so the rows have begun.
+            for names in ([cell.strip() for cell in row] for row in rows):
+                # The lines of a title have fewer cells than the header below them.
+                if (width := sum(map(bool, names))) > widest and names[0] != "sep=":
+                    spaced = head[rows.line_num - 1].count(f"{separator} ") >= len(names) - 1 > 0
+                    found = len(wanted & set(map(fold, names)))
+                    rank = (
+                        found,
+                        bool(found or not widest),
+                        separator == dialect.separator and width > 1,
+                        len(names),
+                    )
+                    candidates.append(
+                        (rank, _Layout(separator, names, labelled, spaced), rows.line_num)
+                    )
+                    widest = width
     if not candidates:
-        raise UserError("the file is empty." if not data.strip() else "it has no header.")
-    (found, *_), layout, first, last = max(candidates, key=lambda candidate: candidate[0])
-    if found > 1 or not given:
+        raise UserError("it has no header." if "".join(head).strip() else "the file is empty.")
+    (found, *_), layout, last = max(candidates, key=lambda candidate: candidate[0])
+    if found >= min(2, len(layout.names)) or not given:
         return layout, last
-    _, layout, first, _ = max(candidates, key=lambda one: (-one[2], *one[0][1:]))
+    _, layout, _ = max(candidates, key=lambda one: (-one[2], *one[0][2:]))
     unlabelled = [name for name in given if fold(name) != fold(raw.label if raw else known[0])]
-    for names in (list(given), unlabelled)[: 1 if labelled else 2]:
+    for names in (given,) if labelled else (given, unlabelled):
         if len(names) == len(layout.names):
-            return replace(layout, names=names), first
+            return replace(layout, names=names), int(head[0].startswith("sep="))
     source = "data.columns" if dialect.columns else f"the {dialect.format} format"
     hint = " Is it a file without labels?" if len(layout.names) == len(unlabelled) else ""
     raise UserError(f"row 1 has {len(layout.names)} cell(s), but {source} has {len(given)}.{hint}")
-
-
-SIDE_FILES = {
-    "users.dat": ("user", "sex", "age", "occupation", "zip"),
-    "movies.dat": ("item", "title", "genres"),
-}
-
-
-def find_ratings(files: list[File]) -> list[File]:
-    """Beside a `.dat` file of ratings, other files are notes or converted copies."""
-    ratings = [file for file in files if file.name not in SIDE_FILES]
-    return [file for file in ratings if file.extension == ".dat"] or ratings
 
 
 def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:
@@ -540,15 +341,12 @@ def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:
     titles = sides["movies.dat"]["title"]
     years = pc.struct_field(pc.extract_regex(titles, r"\((?P<year>\d{4})\)\s*$"), "year")
     sides["movies.dat"] = sides["movies.dat"].append_column("year", years)
-    dialect = Dialect("movielens", "::")
-    for piece in read_csv(ratings, dialect, (), labelled):
-        yield Piece(partial(_join, piece, sides), piece.size, piece.line_of)
+    for piece in read_csv(ratings, Dialect("movielens", "::"), (), labelled):
+        yield replace(piece, load=partial(_join, piece, sides))
 
 
 def _read_side(file: File, names: tuple[str, ...]) -> pa.Table:
     try:
-        if not file.exists():
-            raise UserError("no such file.")
         pieces = read_csv(file, Dialect("csv", "::", "iso-8859-1", columns=names), names, True)
         table = pa.concat_tables(piece.load().select(names) for piece in pieces)
     except (UserError, KeyError) as error:
@@ -566,7 +364,7 @@ def _join(ratings: Piece, sides: dict[str, pa.Table]) -> pa.Table:
         key, *others = side.column_names
         keys = Cells.of(key, table[key])
         rows = pc.index_in(keys.tokens(), side[key])
-        keys.refuse(rows.is_null().to_numpy(zero_copy_only=False), f"which is not in {name}.")
+        keys.refuse(np.array(rows.is_null()), f"which is not in {name}.")
         for other in others:
             table = table.append_column(other, side[other].take(rows.take(keys.indices)))
     return table

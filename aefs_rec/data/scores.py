@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from aefs_rec.data.readers import check_not_input
+from aefs_rec.data.files import check_not_input
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import NUMBER, is_list, spelled_out, whole, without_dictionaries
 from aefs_rec.features.multi_value import join_lists

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.section import Dtype
-from aefs_rec.data.readers import check_not_input
+from aefs_rec.data.files import check_not_input
 from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.export.catalogue import collect, id_columns

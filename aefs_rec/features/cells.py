@@ -46,9 +46,9 @@ TIME = (
     r"([t ,]+(?P<clock>\d{1,2}:\d\d(:[\d.,]+)?( ?[ap]m)?))?"
     r" ?(?P<zone>[+-]\d\d)?:?(?P<minutes>\d\d)? ?(z|utc|gmt)?"
 )
-_DURATION = (
-    r"(?P<sign>-)?p?((?P<d>\d+) ?d(ays?)?)?[ ,t+]*((?P<h>\d+)h ?)?((?P<m>\d+)m ?)?"
-    r"((?P<s>\d+\.?\d*)s)? ?(?P<half>[ap]m)?"
+DURATION = (
+    r"(?P<sign>-)?p?((?P<d>\d+) ?d(ays?)?)?[ ,t+]*((?P<h>\d+)[h:] ?)?((?P<m>\d+)(m ?|:|\b))?"
+    r"((?P<s>\d+([.,]\d*)?)(s ?|\b))?((?P<ms>\d+)ms)? ?(?P<half>[ap]m)?"
 )
 _DATE_FORMATS = [
     *("%Y-%m-%d", "%Y%m%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y"),
@@ -57,7 +57,6 @@ _DATE_FORMATS = [
 # The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
 _WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
-_PLAIN = re.compile(r"(?!(?:true|false)$)[\w:/-]*", re.ASCII | re.IGNORECASE)
 _TYPEWRITER = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 _WIDER = {
     pa.null(): pa.string(),
@@ -72,23 +71,16 @@ _NAN = pa.scalar("nan")
 class Spelling(Struct, frozen=True, omit_defaults=True):
     """What a column held in training, which says how to read other spellings of its values."""
 
-    kind: Literal["boolean", "number", "time", "duration", "text", "list"] | None = None
+    kind: Literal["boolean", "integer", "number", "time", "duration", "text", "list"] | None = None
     width: int = 0
-    """Of ids that are padded with zeros."""
+    """The digits of the shortest integer."""
+    padded: bool = False
+    """Whether zeros fill the integers up to that width."""
     unit: str = ""
     """Written after each number."""
     date_order: DateOrder | None = None
     marks: str = ""
     """Characters that no value of a list held, and that can so be its separator."""
-
-    def keeps(self, value: object) -> bool:
-        """A quick test that a Python value's token is the one that it has with no spelling."""
-        text = str(value) if type(value) in (int, str) else None
-        if text is None or self.kind == "text":
-            return value is None or (text is not None and text.isascii())
-        if self.kind == "number" and text.isdecimal():
-            return len(text) >= self.width if self.width else text == str(int(text))
-        return self.kind == "boolean" and text in ("0", "1")
 
 
 AS_WRITTEN = Spelling()
@@ -104,6 +96,10 @@ class RowError(UserError):
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
+
+
+def among(name: str, names: Iterable[str | None]) -> bool:
+    return fold(name) in (fold(other) for other in names if other)
 
 
 def name_some(names: Sequence[str], most: int = 12) -> str:
@@ -239,12 +235,18 @@ class Cells:
             typed = milliseconds.cast(pa.int64(), safe=False)
             typed = typed.cast(pa.timestamp("ms")) if kind == "time" else typed
             return Cells(self.name, typed, self.indices).text()
+        if kind == "integer" and "string" in str(self.values.type):
+            grouped = matches(self.values, r"-?[1-9]\d{0,2}(\.\d{3})+")
+            if grouped.any() and not matches(self.values.filter(grouped), r"[-\d]+\.000").all():
+                digits = _mapped(self.text(), grouped, lambda one: one.replace(".", ""))
+                return replace(self, values=digits).tokens()
         tokens = self._written_tokens()
         if kind == "text":
             return _mapped(tokens, ~matches(tokens, "[ -~]*"), lambda t: t.translate(_TYPEWRITER))
         if kind == "boolean":
             return _mapped(tokens, ~is_empty(tokens), lambda t: _word(t) or _number_token(t))
-        if kind == "number" and (self.spelling.width or not pa.types.is_integer(self.values.type)):
+        exact = pa.types.is_integer(self.values.type) and not self.spelling.padded
+        if kind in ("integer", "number") and not exact:
             tokens = _mapped(tokens, ~matches(tokens, r"-?\d*"), _number_token)
             self._check_digits(tokens)
         return tokens
@@ -284,11 +286,12 @@ class Cells:
         lengths, width = pc.binary_length(tokens).to_numpy(), self.spelling.width
         padded, digits = matches(tokens, r"0\d+"), np.array(pc.ascii_is_decimal(tokens))
         advice = "Export both files with the column as text."
-        if not padded.any():
-            problem = f"but the training ids have {width} digits: were leading zeros lost?"
-            self.refuse(digits & (lengths < width), f"{problem} {advice}")
-        elif not width and np.ptp(lengths[digits]) == 0:
-            self.refuse(padded, f"but the training ids have no leading zeros. {advice}")
+        short = digits & (lengths < width) & ~matches(tokens, "0")
+        if self.spelling.padded and short.sum() > padded.sum() / 4:
+            self.refuse(short, f"but other ids have {width} digits: were zeros lost? {advice}")
+        elif width and not self.spelling.padded and padded.any() and np.ptp(lengths[digits]) == 0:
+            problem = "but the training ids have no leading zeros: were they lost?"
+            self.refuse(padded & (lengths > width), f"{problem} {advice}")
         if (long := digits & (lengths > 15)).sum() >= 10:
             self._refuse_rounded(long & matches(tokens.filter(long), r"\d{15}0+").all())
 
@@ -301,6 +304,8 @@ class Cells:
         type = self.values.type
         if self.spelling.kind in ("time", "duration"):
             return self.times() if self.spelling.kind == "time" else self._durations()
+        if type == pa.float32() and self.spelling.kind:  # Its 0.1 must fall in the bucket of "0.1".
+            return self.values.cast(pa.string()).cast(pa.float64()).to_numpy(zero_copy_only=False)
         if pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type):
             return self.values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         text = self.text()
@@ -396,15 +401,6 @@ class Cells:
         return numbers
 
 
-def plain_token(value: object) -> str | None:
-    """The token of a Python value that no rule changes, or else None."""
-    if type(value) is int:
-        return str(value)
-    if type(value) is str and _PLAIN.fullmatch(value):
-        return value
-    return "" if value is None else None
-
-
 def bare_numbers(text: pa.Array, unit: str = "") -> pa.Array:
     """Without currencies and units, with the sign in front, and with booleans as 1 and 0."""
     text = _mapped(text, matches(text, "|".join(BOOLEANS)), _word)
@@ -467,10 +463,9 @@ def _word(token: str) -> str | None:
 
 
 def _number_token(token: str) -> str:
-    if re.fullmatch(r"-?[1-9]\d{0,2}([,' ]\d{3})+", token):
-        return re.sub("[,' ]", "", token)
-    if re.fullmatch(r"(?i)[+-]?\d*[.,]?\d+(e[+-]?\d\d?)?", token):
-        return format(Decimal(token.replace(",", ".")).normalize(), "f")
+    for pattern, thousands in ((WITH_POINT, "[,' ]"), (WITH_COMMA, "[.' ]")):
+        if re.fullmatch(rf"(?i)(?!.*e[+-]?\d{{3}})(?:{pattern})", token):
+            return format(Decimal(re.sub(thousands, "", token).replace(",", ".")).normalize(), "f")
     return "" if re.fullmatch(MISSING, token, re.IGNORECASE) else token
 
 
@@ -499,11 +494,10 @@ def _day(date: str, format: str) -> float:
 
 def _clock_seconds(text: pa.Array) -> Numbers:
     """Of `8:30 PM`, `1 days 02:00:05.5`, `PT1H5M` and `1h 5m`; NaN for other text."""
-    text = pc.replace_substring_regex(text, r"(\d):(\d\d):(\d\d)(?:[.,](\d+))?", r"\1h\2m\3.\4s")
-    text = pc.replace_substring_regex(text, r"(\d):(\d\d)", r"\1h\2m")
-    parts = _groups(text, _DURATION)
+    parts = _groups(pc.replace_substring_regex(text, r"(\d),(\d)", r"\1.\2"), DURATION)
     days, hours, minutes, seconds = (_or_zero(parts[unit]) for unit in "dhms")
+    seconds = seconds + _or_zero(parts["ms"]) / 1000
     hours = np.where(is_empty(parts["half"]), hours, hours % 12 + 12 * matches(parts["half"], "pm"))
     clock, sign = hours * 3600 + minutes * 60 + seconds, np.where(is_empty(parts["sign"]), 1, -1)
     total = np.where(days > 0, sign * days * 86_400 + clock, sign * clock)  # -1 days +23:00:00
-    return np.where(matches(text, _DURATION), total, np.nan)
+    return np.where(matches(text, DURATION) & ~matches(text, r"[-\d.,]+"), total, np.nan)

@@ -21,6 +21,7 @@ OTHER_BRACKETS = r"\{[^{}]*\}|\(([^()]*,[^()]*)?\)"
 """PostgreSQL's arrays, and Python's sets and tuples."""
 _BRACKETED_ITEM = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s,]+)""")
 _NULLS = ("null", "NULL", "None", "nan")
+_NO_LIST = r"null|none|nan|<?na>?|\\n"
 _WORD = r"""[^\s,'"\\\[\]|]+"""
 _QUOTED_WORDS = rf"""(('{_WORD}'|"{_WORD}")[\s,]*)*"""
 _WORDS = rf"\[\s*({_WORD}((\s*,\s*{_WORD})*|(\s+{_WORD})*)|{_QUOTED_WORDS})\s*\]"
@@ -96,6 +97,7 @@ def _flatten(field: FieldConfig, column: pa.Array, marks: str) -> tuple[pa.Array
         cells = Cells.of(name, column)
         floats = pa.types.is_floating(cells.values.type)
         text = cells.tokens() if floats else cells.text()
+        text = pc.if_else(matches(text, _NO_LIST), "", text) if marks else text
         shortened = matches(text, r"\[.* \.\.\.[ ,].*\]")
         cells.refuse(shortened, "a list that was shortened when it was saved as text.")
         lists = _split_text(text, field.separator or "|", marks)

@@ -12,24 +12,17 @@ from numpy.typing import NDArray
 
 from aefs_rec.features.block import ranges
 
-_G, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_ALL_BITS = 2**64 - 1
-GOLDEN = np.uint64(_G)
-LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 """Masks that keep the first 0 to 8 bytes of a word."""
-
-
-def words_at_each_byte(data: bytes) -> NDArray[np.uint64]:
-    """The 8 bytes from each offset, up to and including the end, as one little-endian integer."""
-    return np.ndarray(len(data) + 1, "<u8", data + bytes(8), strides=(1,))
 
 
 def mix(words: NDArray) -> NDArray:
     """SplitMix64's finaliser, a bijection on uint64."""
     words = words ^ (words >> 30)
-    words *= np.uint64(_FIRST)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
     words ^= words >> 27
-    words *= np.uint64(_SECOND)
+    words *= np.uint64(0x94D049BB133111EB)
     words ^= words >> 31
     return words
 
@@ -45,35 +38,19 @@ def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:
     _, offset_buffer, data = tokens.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64, len(tokens) + 1, 8 * tokens.offset)
     starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
-    word_at = words_at_each_byte(data[offsets[0] : offsets[-1]].to_pybytes())
+    padded = data[offsets[0] : offsets[-1]].to_pybytes() + bytes(8)
+    word_at = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))  # The 8 bytes from each.
 
     if lengths.max() <= 8:
-        sums = mix((word_at[starts] & LOW_BYTES[lengths]) + GOLDEN)
+        sums = mix((word_at[starts] & _LOW_BYTES[lengths]) + GOLDEN)
     else:
         counts = np.maximum((lengths + 7) // 8, 1)
         place = ranges(np.zeros_like(counts), counts)
         left = np.minimum(np.repeat(lengths, counts) - 8 * place, 8)
-        words = word_at[np.repeat(starts, counts) + 8 * place] & LOW_BYTES[left]
+        words = word_at[np.repeat(starts, counts) + 8 * place] & _LOW_BYTES[left]
         mixed = mix(words + (place + 1).astype(np.uint64) * GOLDEN)
         sums = np.add.reduceat(mixed, np.cumsum(counts) - counts)
     return mix(sums + lengths.astype(np.uint64) * GOLDEN)
-
-
-def hash_token(token: str) -> int:
-    """`hash_tokens` in plain Python, which is faster for a request's few tokens."""
-    data = token.encode()
-    total, place = len(data) * _G, _G
-    for start in range(0, len(data) or 1, 8):
-        total += _mix_one(int.from_bytes(data[start : start + 8], "little") + place)
-        place += _G
-    return _mix_one(total)
-
-
-def _mix_one(word: int) -> int:
-    word &= _ALL_BITS
-    word = (word ^ word >> 30) * _FIRST & _ALL_BITS
-    word = (word ^ word >> 27) * _SECOND & _ALL_BITS
-    return word ^ word >> 31
 
 
 class Vocabulary:
@@ -133,7 +110,10 @@ class Hashed:
 
 @dataclass(frozen=True)
 class Counts:
-    """Distinct tokens in the order of their hashes, and how often each occurred."""
+    """Distinct tokens in the order of their hashes, and how often each occurred.
+
+    Merging such sorted runs is five times as fast as Arrow's grouping.
+    """
 
     tokens: pa.Array
     keys: NDArray[np.uint64]
@@ -142,25 +122,16 @@ class Counts:
     @classmethod
     def of(cls, tokens: pa.Array, counts: NDArray[np.int64]) -> Self:
         tokens = tokens.filter(counts > 0).cast(pa.large_string())
-        return cls._summed(tokens, hash_tokens(tokens), counts[counts > 0], runs=False)
+        return cls.merge([cls(tokens, hash_tokens(tokens), counts[counts > 0])])
 
     @classmethod
     def merge(cls, parts: list[Self]) -> Self:
-        return cls._summed(
-            pa.concat_arrays([part.tokens for part in parts]),
-            np.concatenate([part.keys for part in parts]),
-            np.concatenate([part.counts for part in parts]),
-            runs=True,
-        )
-
-    @classmethod
-    def _summed(cls, tokens: pa.Array, keys: NDArray, counts: NDArray, runs: bool) -> Self:
-        if not len(keys):
-            return cls(tokens, keys, counts)
-        order = np.argsort(keys, stable=runs)  # The stable sort merges sorted runs.
-        keys = keys[order]
-        firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-        return cls(tokens.take(order[firsts]), keys[firsts], np.add.reduceat(counts[order], firsts))
+        keys = np.concatenate([part.keys for part in parts])
+        order = np.argsort(keys, stable=len(parts) > 1)  # The stable sort merges sorted runs.
+        firsts = np.flatnonzero(np.diff(keys := keys[order], prepend=~keys[:1]))
+        tokens = pa.concat_arrays([part.tokens for part in parts]).take(order[firsts])
+        counts = np.concatenate([part.counts for part in parts])[order]
+        return cls(tokens, keys[firsts], np.add.reduceat(counts, firsts))
 
 
 class TokenCounter:
@@ -181,61 +152,3 @@ class TokenCounter:
         old = [Counts.of(kept.tokens, np.full(len(kept.tokens), min_count))] if kept else []
         total = Counts.merge(self._parts + old)
         return Vocabulary(total.tokens.filter(total.counts >= min_count))
-
-
-KEPT_VALUES = 2**14
-"""With fewer distinct values the figures are exact. With more, they are good to about 1%."""
-
-
-@dataclass(frozen=True)
-class Tally:
-    """How many distinct values a column has, and how many are rare, in bounded memory.
-
-    A sample of rows cannot tell: in a small share of a large log, even a returning user is seen
-    once. A sample of values can, if each is counted in all rows: those of the lowest hashes.
-    """
-
-    keys: NDArray[np.uint64]
-    """Hashes, ascending."""
-    counts: NDArray[np.int64]
-    total: int
-    """Cells, of any value."""
-
-    @classmethod
-    def of(cls, tokens: pa.Array, indices: NDArray[np.integer]) -> Self:
-        counts = np.bincount(indices, minlength=len(tokens))
-        return cls._lowest(hash_tokens(tokens)[counts > 0], counts[counts > 0], len(indices))
-
-    def __add__(self, other: Self) -> Self:
-        stop = np.searchsorted(other.keys, self.keys[-1], "right") if self._is_full else None
-        return self._lowest(
-            np.concatenate([self.keys, other.keys[:stop]]),
-            np.concatenate([self.counts, other.counts[:stop]]),
-            self.total + other.total,
-        )
-
-    @classmethod
-    def _lowest(cls, keys: NDArray[np.uint64], counts: NDArray, total: int) -> Self:
-        keys, places = np.unique(keys, return_inverse=True)
-        summed = np.bincount(places, counts)
-        return cls(keys[:KEPT_VALUES].copy(), summed[:KEPT_VALUES].astype(np.int64), total)
-
-    @property
-    def _is_full(self) -> bool:
-        return len(self.keys) == KEPT_VALUES
-
-    @property
-    def _share(self) -> float:
-        """Of all distinct values, those that are kept."""
-        return float(self.keys[-1]) / 2**64 if self._is_full else 1.0
-
-    @property
-    def distinct(self) -> float:
-        return min(len(self.keys) / self._share, self.total)
-
-    def describe(self, min_count: int) -> str:
-        """A value is unknown if a vocabulary fitted on all the other cells would not have it."""
-        unknown = self.counts[self.counts <= min_count].sum() / self._share / max(self.total, 1)
-        rounded = float(f"{self.distinct:.2g}")
-        distinct = f"About {rounded:,.0f}" if self._is_full else f"{len(self.keys):,}"
-        return f"{distinct} distinct values; about {min(unknown, 1):.1%} unknown."

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.model import check_named
 from aefs_rec.config.run import Config, Settings, load_config, read_settings
+from aefs_rec.data.files import check_not_input
 from aefs_rec.data.prepared import Prepared
-from aefs_rec.data.readers import check_not_input
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder, Recipe

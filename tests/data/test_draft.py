@@ -8,11 +8,10 @@ import pytest
 
 from aefs_rec.cli.training import init_command
 from aefs_rec.config.data import DataConfig, FieldConfig
-from aefs_rec.data import infer_config, readers
+from aefs_rec.data import columns, readers
 from aefs_rec.data.infer_config import draft_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.errors import UserError
-from aefs_rec.features import vocabulary
 
 ODD_NAME = 'a "b"\n[c] = \\d'
 
@@ -71,14 +70,14 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
 
 
 def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(infer_config, "_SAMPLE_CELLS", 500)
+    monkeypatch.setattr(columns, "_SAMPLE_CELLS", 500)
     monkeypatch.setattr(readers, "_PARQUET_VALUES", 2**14)
-    monkeypatch.setattr(vocabulary, "KEPT_VALUES", 2**13)
+    monkeypatch.setattr(columns, "_KEPT_VALUES", 2**13)
     rng, row = np.random.default_rng(0), np.arange(80_000)
     # 15,000 members with four rows each, and 20,000 with one.
     member = rng.permutation(np.where(row < 60_000, row // 4, row))
-    columns = {"click": row % 2, "row": row, "member": member, "rare": row == 5}
-    pd.DataFrame(columns).to_parquet(tmp_path / "log.parquet")
+    frame = {"click": row % 2, "row": row, "member": member, "rare": row == 5}
+    pd.DataFrame(frame).to_parquet(tmp_path / "log.parquet")
     text = draft_config(DataConfig(str(tmp_path / "log.parquet"), label="click"))
 
     assert [field["name"] for field in tomllib.loads(text)["data"]["fields"]] == ["member", "rare"]

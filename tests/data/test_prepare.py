@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data import prepare as cache
-from aefs_rec.data.readers import find_files
+from aefs_rec.data.files import find_files
 from aefs_rec.data.source import encode_files
 from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.errors import UserError

@@ -4,7 +4,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 
-from aefs_rec.data.readers import check_not_input
+from aefs_rec.data.files import check_not_input
 from aefs_rec.data.scores import check_destination, write_scores
 from aefs_rec.errors import UserError
 

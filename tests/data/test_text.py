@@ -21,6 +21,8 @@ SAVED_AS = {
     "Excel's separator line": lambda text: "sep=;\n" + text.replace(",", ";"),
     "other Unicode": lambda text: text.replace("ão ", "a\u0303o\u00a0"),
     "index column": lambda text: re.sub(r"(?m)^(?=\d)", "5,", "," + text),
+    "title": lambda text: 'Clicks by label, for 5" screens\nlabel,yes\n\n' + text,
+    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "trailing separator": lambda text: text.replace("\n", ",\n"),
 }
 
@@ -49,6 +51,32 @@ def test_settings_for_what_cannot_be_detected(prepared, write, log):
     assert prepared(path, decimal=",").fingerprint == clean
     assert prepared(write("LOG.CSV.GZ", gzip.compress(log.encode()))).fingerprint == clean
     assert prepared(write("wide.csv", log.replace(",", "::")), separator="::").fingerprint == clean
+
+
+def test_a_file_without_a_header_takes_the_given_names(prepared, write, log):
+    header, rows = log.split("\n", 1)
+    data = prepared(write("bare.csv", rows), columns=tuple(header.split(",")))
+    assert data.fingerprint == prepared(write("log.csv", log)).fingerprint
+    for text in (log, rows, re.sub(r"(?m)^\d,", "", rows)):
+        (block,) = encode_files(str(write("new.csv", text)), data.encoder, labelled=False)
+        assert len(block) == 200 and block.ids.all()
+    with pytest.raises(UserError, match=r"data\.columns"):
+        prepared(write("bare.csv", rows))
+
+
+def test_labels_in_words_need_the_positive_one(prepared, write, log):
+    path = write("words.csv", log.replace("\n1,", "\nClicked,").replace("\n0,", "\nskipped,"))
+    with pytest.raises(UserError, match=r"row 1 .*'skipped'.*data\.positive"):
+        prepared(path)
+    clean = prepared(write("log.csv", log))
+    assert prepared(path, positive="clicked").fingerprint == clean.fingerprint
+
+
+def test_a_fault_below_cells_of_several_lines_names_its_line(prepared, write, log):
+    text = log.replace("Oslo", '"Oslo,\n\n1,2,3,4"') + ",,,\n"
+    for row in ("7,001,1,a", "1,001"):
+        with pytest.raises(UserError, match=r"row 201 \(line 337\)"):
+            prepared(write("log.csv", f"{text}{row}\n"))
 
 
 def test_small_files_are_joined_and_a_fault_still_names_its_own(prepared, write, log):

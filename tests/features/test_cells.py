@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from aefs_rec.config.data import DataConfig
-from aefs_rec.data.infer_config import Column
+from aefs_rec.data.columns import Column
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import Cells, find_columns
 from aefs_rec.features.encoder import Recipe

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder, Recipe, fit_encoder, summarise
-from aefs_rec.features.transforms import log_squared_tokens
+from aefs_rec.features.encoder import Encoder, Recipe, fit_encoder, log_squared_tokens, summarise
 
 
 def fit(columns, *fields, step=1000):

@@ -9,10 +9,8 @@ from hypothesis import strategies as st
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import FEATURES, concatenate
-from aefs_rec.features.cells import Cells, plain_token
 from aefs_rec.features.encoder import Recipe, fit_encoder, summarise
 from aefs_rec.features.stacked import StackedEncoder
-from aefs_rec.features.vocabulary import hash_token, hash_tokens
 
 TOKENS = [
     None,
@@ -90,19 +88,11 @@ def test_tables_encode_alike_whatever_their_types_and_chunks(rows):
         assert_same(STACKED(table), ENCODER.encode(table))
 
 
-@settings(max_examples=200, deadline=None)
-@given(st.text('aUtrue_:/-+.01e9 "é\n', max_size=20) | st.sampled_from(TOKENS) | st.integers())
-def test_a_plain_token_and_its_hash_are_those_of_the_array_route(value):
-    if (token := plain_token(value)) is not None:
-        tokens = Cells.of("", pa.array([value if value is None else str(value)])).tokens()
-        assert (token, hash_token(token)) == (tokens[0].as_py(), hash_tokens(tokens)[0])
-
-
 def test_mistakes_name_the_column_and_the_row():
     good = {"a": 2**70, "b": 1, "count": 1, "amount": 1, "tags": "x"}
     mistakes = {
         "row 2: column 'amount' holds 'much'": [good, good | {"amount": "much"}],
-        "row 2: column 'b' holds 1e": [good, good | {"b": 1e30}],
+        r"row 2: column 'b' holds '1e\+30', which was rounded": [good, good | {"b": 1e30}],
         "column 'b' holds list": [good | {"b": [1]}],
         "no column 'b'": [{name: value for name, value in good.items() if name != "b"}],
         "A row has no": [good, {}],

@@ -13,6 +13,7 @@ from tests.harness import aefs
 
 def int8_bundle(path, format, folder, *more):
     flags = ["--data.path", path, "--data.format", format, "--train.max-steps", 40]
+    flags += ["--data.split", "random"]
     assert aefs("train", *flags, "--model.hidden", 16, "--out", folder / "run").returncode == 0
     options = ["--out", folder / "bundle", "--dtype", "int8", "--json", *more]
     done = aefs("export", folder / "run", *options)
