@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -90,7 +90,6 @@ def auc(
     return float(np.average(aucs, weights=(positives + negatives)[mixed]))
 
 
-HARDLY_VARIES = 0.1
 NEVER = 0.01
 
 
@@ -101,14 +100,6 @@ class Selection(Struct, frozen=True):
     """The share of all selections that the best-matching fixed set of fields would not make."""
     unused: list[str]
     """Fields that almost no sample selected."""
-
-    @property
-    def per_sample(self) -> float:
-        return sum(self.rates.values())
-
-    @property
-    def hardly_varies(self) -> bool:
-        return self.variation < HARDLY_VARIES
 
 
 def measure_selection(names: list[str], counts: list[int], samples: int) -> Selection:
@@ -126,7 +117,7 @@ def measure_selection(names: list[str], counts: list[int], samples: int) -> Sele
 
 def paper_savings(selection: Selection, widths: dict[str, int]) -> dict[str, float]:
     """Lookups by field, and the falls in main lookups and activated parameters (ΔEL and ΔPaE)."""
-    fields, selected = len(selection.rates), round(selection.per_sample, 9)
+    fields, selected = len(selection.rates), round(sum(selection.rates.values()), 9)
     return {
         "main_lookups_per_sample": selected,
         "aux_lookups_per_sample": float(fields if "aux" in widths else 0),
@@ -248,7 +239,7 @@ class UsualUnknown(Struct, frozen=True):
     """The most to expect of new rows like training's, which bring rare values of their own."""
 
 
-class Unknown(Struct, frozen=True):
+class Unknown(TypedDict):
     rate: float
     training: float | None
     """A model of format version 1 has not recorded it."""
@@ -291,10 +282,11 @@ class UnknownCounter:
     def against(self, usual: Mapping[str, UsualUnknown]) -> dict[str, Unknown]:
         def compared(rate: float, before: UsualUnknown | None) -> Unknown:
             if before is None:
-                return Unknown(rate, None, False)
+                return Unknown(rate=rate, training=None, jumped=False)
             noise = 2 / max(self._rows, 1) ** 0.5
             limit = before.held_out + (1 - before.held_out) * (JUMP + noise)
-            return Unknown(rate, before.training, rate > max(limit, before.training + JUMP / 2))
+            jumped = rate > max(limit, before.training + JUMP / 2)
+            return Unknown(rate=rate, training=before.training, jumped=jumped)
 
         return {name: compared(rate, usual.get(name)) for name, rate in self.rates().items()}
 

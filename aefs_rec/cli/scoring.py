@@ -3,13 +3,12 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import pyarrow as pa
 import tyro
 
 from aefs_rec.cli.flags import parse
@@ -18,11 +17,7 @@ from aefs_rec.cli.training import name_jumps, quality_line, unknown_text
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.data import Format
-from aefs_rec.data.scores import check_destination, write_scores
-from aefs_rec.data.source import encode_and_keep, encode_files
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder
-from aefs_rec.metrics import UnknownCounter
 from aefs_rec.text import printable, titled
 
 logger = logging.getLogger(__name__)
@@ -94,6 +89,9 @@ class EvaluateFlags(ScoringFlags, kw_only=True):
 
 def evaluate_command(arguments: list[str]) -> None:
     flags = parse("evaluate", EvaluateFlags, arguments)
+    from aefs_rec.data.source import encode_files
+    from aefs_rec.metrics import UnknownCounter
+
     with open_model(flags) as model:
         counter = UnknownCounter(model.encoder)
         blocks = encode_files(flags.data, model.encoder, labelled=True, **flags.reading)
@@ -121,14 +119,19 @@ class PredictFlags(ScoringFlags, kw_only=True):
 
 def predict_command(arguments: list[str]) -> None:
     flags = parse("predict", PredictFlags, arguments)
+    from aefs_rec.data.scores import check_destination, check_not_labelled, write_scores
+    from aefs_rec.data.source import encode_and_keep
+    from aefs_rec.metrics import UnknownCounter
+
     check_destination(flags.out, flags.data, flags.model)
     if flags.explain and not is_first_rank():
         return
     with open_model(flags, sharded=not flags.explain) as model:
-        if _is_a_log(flags.out, model.encoder):
-            raise UserError(f"--out {flags.out} holds labelled rows. Choose another place.")
-        counter = UnknownCounter(model.encoder)
-        tables = _score_tables(flags, model, counter)
+        check_not_labelled(flags.out, model.encoder)
+        counter, names = UnknownCounter(model.encoder), model.encoder.schema.names
+        score = partial(model.scorer.score, explain=True) if flags.explain else model.scorer.score
+        rows = encode_and_keep(flags.data, model.encoder, flags.keep, **flags.reading)
+        tables = (score(counter.count(block)).table(names, kept) for block, kept in rows if block)
         if not is_first_rank():
             deque(tables, maxlen=0)
             return
@@ -136,24 +139,6 @@ def predict_command(arguments: list[str]) -> None:
     unknown = counter.against(model.unknown)
     print(titled({"Unknown": unknown_text(unknown)}))
     name_jumps(unknown, "these")
-
-
-def _is_a_log(file: Path, encoder: Encoder) -> bool:
-    """Whether it has the label and all the model's columns, as the training data has."""
-    with suppress(UserError):
-        return file.exists() and any(map(len, encode_files(str(file), encoder, labelled=True)))
-    return False
-
-
-def _score_tables(flags: PredictFlags, model: Any, counter: UnknownCounter) -> Iterator[pa.Table]:
-    """One row for each input row, in order, starting with the columns to keep."""
-    score = partial(model.scorer.score, explain=True) if flags.explain else model.scorer.score
-    for block, kept in encode_and_keep(flags.data, model.encoder, flags.keep, **flags.reading):
-        table = score(counter.count(block)).table(model.encoder.schema.names)
-        if taken := set(flags.keep) & set(table.column_names):
-            raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
-        if len(block):
-            yield pa.table(kept.columns + table.columns, kept.column_names + table.column_names)
 
 
 class RecommendFlags(ModelFlags, kw_only=True):

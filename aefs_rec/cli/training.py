@@ -19,7 +19,6 @@ from aefs_rec.config.run import Config, load_config
 from aefs_rec.config.section import checked
 from aefs_rec.distributed.process import own_cores
 from aefs_rec.errors import UserError
-from aefs_rec.metrics import Selection, Unknown
 from aefs_rec.text import printable, rates_text, size_text, titled
 
 logger = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ def train_command(arguments: list[str]) -> None:
     if is_first_rank():
         print(run_summary(metrics, flags.settings.model), flush=True)
         for split, rows in (("valid", "the validation"), ("test", "the test")):
-            name_jumps(msgspec.convert(metrics["unknown"][split], dict[str, Unknown]), rows)
+            name_jumps(metrics["unknown"][split], rows)
 
 
 class CompareFlags(ConfigFlags, kw_only=True):
@@ -94,6 +93,7 @@ def compare_command(arguments: list[str]) -> None:
         print(f"{render_text(results)}\n\nThe report is {flags.out / 'report.html'}")
 
 
+HARDLY_VARIES = 0.1
 QUALITY_NAMES = {
     "auc": "AUC",
     "logloss": "log loss",
@@ -112,31 +112,31 @@ def quality_line(quality: dict[str, Any]) -> str:
     return line if quality["auc"] is not None else f"{line}; no AUC, since all have one label"
 
 
-def unknown_text(unknown: dict[str, Unknown]) -> str:
-    def rates(one: Unknown) -> str:
-        training = "" if one.training is None else f"\N{NBSP}({one.training:.0%})"
-        return f"{one.rate:.0%}{training}"
-
-    listed = ", ".join(f"{name}\N{NBSP}{rates(one)}" for name, one in unknown.items())
+def unknown_text(unknown: dict[str, Any]) -> str:
+    listed = ", ".join(
+        f"{name}\N{NBSP}{one['rate']:.0%}"
+        + ("" if one["training"] is None else f"\N{NBSP}({one['training']:.0%})")
+        for name, one in unknown.items()
+    )
     return f"rows without a known value (and training's): {listed or 'all fields are hashed'}"
 
 
-def name_jumps(unknown: dict[str, Unknown], rows: str) -> None:
+def name_jumps(unknown: dict[str, Any], rows: str) -> None:
     for name, one in unknown.items():
-        if one.jumped:
+        if one["jumped"]:
             logger.warning(
-                f"The field '{printable(name)}' is unknown in {one.rate:.0%} of {rows} rows, and "
-                f"in {one.training:.0%} of training's: its values are new, or spelt another way."
+                f"The field '{printable(name)}' is unknown in {one['rate']:.0%} of {rows} rows, "
+                f"and in {one['training']:.0%} of training's: its values are new, or spelt "
+                "another way."
             )
 
 
 def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
-    cost, data = metrics["cost"], metrics["data"]
-    selection = msgspec.convert(metrics["selection"], Selection)
+    cost, data, rates = metrics["cost"], metrics["data"], metrics["selection"]["rates"]
     lines = {
         "Test": quality_line(metrics["test"]),
         "Lookups": (
-            f"{cost['main_lookups_per_sample']:.1f} of {len(selection.rates)} fields a sample in "
+            f"{cost['main_lookups_per_sample']:.1f} of {len(rates)} fields a sample in "
             f"the main tables (ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%}); "
             f"{cost['main_rows_per_step']:,.0f} of a step's {cost['all_rows_per_step']:,.0f} "
             "table rows"
@@ -152,26 +152,24 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
     if data["synthetic"]:
         lines["Data"] = f"synthetic; the best possible test AUC is {data['best_possible_auc']:.4f}"
     if cost["delta_el"] > 0:
-        lines["Selected"] = rates_text(selection.rates)
-        lines["Variation"] = _variation(selection, model)
+        lines["Selected"] = rates_text(rates)
+        lines["Variation"] = _variation(metrics["selection"], model)
     if shift := metrics["shift"]:
         lines["Shift"] = (
             f"{shift['applied']:+.3f} on every logit, shrunk from the {shift['fitted']:+.3f} ± "
             f"{shift['error']:.3f} that calibrates the validation rows"
         )
-    unknown = msgspec.convert(metrics["unknown"]["test"], dict[str, Unknown])
-    lines |= {"Unknown": f"test {unknown_text(unknown)}", "Run": metrics["run"]}
+    lines |= {"Unknown": f"test {unknown_text(metrics['unknown']['test'])}", "Run": metrics["run"]}
     return "\n".join([titled(lines), *(titled({"Warning": one}) for one in metrics["warnings"])])
 
 
-def _variation(selection: Selection, model: ModelConfig) -> str:
-    text = f"{selection.variation:.0%} of the selections depart from one fixed set of fields."
-    if not selection.hardly_varies:
+def _variation(selection: dict[str, Any], model: ModelConfig) -> str:
+    text = f"{selection['variation']:.0%} of the selections depart from one fixed set of fields."
+    if selection["variation"] >= HARDLY_VARIES:
         return text
     if model.method != "static":
         text += " The selection hardly varies, so --model.method static should do as well."
-    if selection.unused:
-        names = ", ".join(selection.unused)
+    if names := ", ".join(selection["unused"]):
         if model.fills:
             text += (
                 f" These columns need no main table: {names}. They still count through their "

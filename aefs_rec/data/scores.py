@@ -10,8 +10,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from aefs_rec.data.files import check_not_input
+from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import NUMBER, is_list, spelled_out, whole, without_dictionaries
+from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.multi_value import join_lists
 from aefs_rec.storage import replacing
 
@@ -23,6 +25,16 @@ def check_destination(out: Path, data: str, model: Path) -> None:
     if out.suffix not in WRITERS:
         raise UserError(f"--out must end in {' or '.join(WRITERS)}, and {out} does not.")
     check_not_input(out, data, *(str(path) for name in _MODEL_TABLES for path in model.rglob(name)))
+
+
+def check_not_labelled(out: Path, encoder: Encoder) -> None:
+    """Refuse a file that has the label and all the model's columns, as the training data has."""
+    try:
+        labelled = out.exists() and any(encode_files(str(out), encoder, labelled=True))
+    except UserError:
+        return
+    if labelled:
+        raise UserError(f"--out {out} holds labelled rows. Choose another place.")
 
 
 def write_scores(tables: Iterable[pa.Table], out: Path) -> int:

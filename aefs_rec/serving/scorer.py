@@ -13,6 +13,7 @@ from torch import Tensor
 from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
+from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.metrics import Quality, ScoredRows, Selection, join, sigmoid
@@ -41,8 +42,8 @@ class Scores:
     weights: NDArray[np.float32] | None = None
     """[rows, fields], if asked for: the factor on each main vector, NaN if it was not selected."""
 
-    def table(self, names: list[str]) -> pa.Table:
-        """`score` and, if there are weights, the lists `fields` and `weights`."""
+    def table(self, names: list[str], kept: pa.Table | None = None) -> pa.Table:
+        """Any `kept` columns, `score` and, with weights, the lists `fields` and `weights`."""
         columns = {"score": pa.array(sigmoid(self.logits))}
         if self.weights is not None:
             selected = np.isfinite(self.weights)
@@ -50,7 +51,10 @@ class Scores:
             fields = pa.array(names).take(selected.nonzero()[1])
             columns["fields"] = pa.ListArray.from_arrays(offsets, fields)
             columns["weights"] = pa.ListArray.from_arrays(offsets, self.weights[selected])
-        return pa.table(columns)
+        own = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
+        if taken := own.keys() & columns:
+            raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
+        return pa.table(own | columns)
 
 
 class Scorer:
