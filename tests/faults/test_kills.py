@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from aefs_rec.storage import SCRATCH
 from tests import runs
 from tests.harness import Job, until
 from tests.runs import saved_steps, train, train_flags
@@ -12,20 +13,21 @@ from tests.runs import saved_steps, train, train_flags
 pytestmark = pytest.mark.faults
 
 KILLS = 20
+SCRATCHES = f"*/{SCRATCH}*"
 FLAGS = ("--model.dropout", 0.2, "--train.epochs", 14, "--train.checkpoint-every", 7)
 
 
 def kill_once(log, run, moment, chance):
-    """Returns whether that left a snapshot half written or half deleted."""
+    """Returns whether that left a checkpoint half written or half deleted."""
     goal, scratch = (
         max(saved_steps(run), default=0) + chance.randint(1, 21),
-        set(run.glob("*/scratch-*")),
+        set(run.glob(SCRATCHES)),
     )
     with Job(2, "train", *train_flags(log, run, *FLAGS)) as job:
         if moment == "start":
             time.sleep(chance.uniform(0, 0.5))
         elif moment == "save":
-            until(lambda: set(run.glob("*/scratch-*")) - scratch)
+            until(lambda: set(run.glob(SCRATCHES)) - scratch)
             time.sleep(chance.uniform(0, 0.01))
         else:
             until(lambda: saved_steps(run)[-1:] >= [goal])
@@ -33,7 +35,7 @@ def kill_once(log, run, moment, chance):
         for rank in chance.sample(job.ranks, 2):
             assert rank.is_alive(), job.log()
             rank.kill()
-    return bool(set(run.glob("*/scratch-*")) - scratch)
+    return bool(set(run.glob(SCRATCHES)) - scratch)
 
 
 def test_twenty_kills_do_not_change_a_bit(log, tmp_path):
@@ -46,4 +48,4 @@ def test_twenty_kills_do_not_change_a_bit(log, tmp_path):
     assert "Resuming" in train(2, log, run, *FLAGS)
     train(2, log, tmp_path / "whole", *FLAGS)
     runs.assert_same_outcome(run, tmp_path / "whole")
-    assert not list(run.glob("*/scratch-*"))
+    assert not list(run.glob(SCRATCHES))
