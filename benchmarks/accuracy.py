@@ -18,7 +18,8 @@ import numpy as np
 import tyro
 from tabulate import tabulate
 
-from aefs_rec.config.run import load_config
+from aefs_rec.config.data import DataConfig
+from aefs_rec.config.run import Config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
@@ -76,11 +77,10 @@ def planted_share(pipeline: Pipeline, data: Prepared, log: SyntheticLog) -> floa
     return float(selected[log.planted_fields[contexts]].mean())
 
 
-def run(world: World, name: str, data: Prepared, variant: dict, seed: int) -> dict:
+def run(world: World, name: str, files: DataConfig, variant: dict, seed: int) -> dict:
     constants = {key: value for key, value in variant.items() if "." in key}
     model = {key: value for key, value in variant.items() if key not in constants}
-    config = load_config().updated({"model": model, "train": {"seed": seed}})
-    config = config.updated({"data": {"path": name}})  # or it passes for the built-in log
+    config, data = Config(files).updated({"model": model, "train": {"seed": seed}}), prepare(files)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for constant, value in constants.items():
             stack.enter_context(patch(constant, value))
@@ -111,9 +111,9 @@ def main() -> None:
     keep_freed_memory()
     with join_world() as world, own_cores(world):
         for name in flags.data:
-            data, rows = prepare(data_config(name, flags.source)), []
+            files, rows = data_config(name, flags.source), []
             for title, variant in (METHODS[name] if split == "test" else ABLATIONS).items():
-                runs = [run(world, name, data, variant, seed) for seed in flags.seeds]
+                runs = [run(world, name, files, variant, seed) for seed in flags.seeds]
                 rows.append({name: title} | row(runs, split))
                 if flags.out:
                     with flags.out.open("a") as file:
