@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torchrec import EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor, PoolingType
+from torchrec import DataType, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor, PoolingType
 
 from aefs_rec.backbones.layers import Parts
 from aefs_rec.config.run import Config
@@ -148,7 +148,10 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         config = Config().updated({"model": settings | {"backbone": "torch.nn:Identity"}}).model
         self.method = _Embeddings(self._input.schema, config)
         rows = RowLayout.of(self._input.schema.total_rows).places
-        self.tables = meta_collections(rows, self.method.table_widths)
+        types = {table.data_type for table in tables}
+        data_type = types.pop() if len(types) == 1 else DataType.FP32
+        self.tables = meta_collections(rows, self.method.table_widths, data_type=data_type)
+        cast(JointTable, self.tables["main"]).initialise = self._initialise
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64))
         self.selected: dict[str, Tensor] = {}
         """For each feature, which samples of the last batch selected it."""
@@ -171,7 +174,8 @@ class SelectiveEmbeddingBagCollection(nn.Module):
         embeddings, selected, main = Model(self.method, self._store)(loaded.batch)
         assert selected.aux_rows is not None and selected.choice.mask is not None
         if torch.is_grad_enabled():
-            _update_in_backward([main, selected.aux_rows])
+            _update_in_backward(main)
+            _update_in_backward(selected.aux_rows)
         names = self._input.schema.names
         self.selected = dict(zip(names, selected.choice.mask.unbind(1), strict=True))
         return KeyedTensor(names, [embeddings.shape[2]] * len(names), embeddings.flatten(1))
@@ -217,6 +221,13 @@ class SelectiveEmbeddingBagCollection(nn.Module):
                 rows.write("main", first_id + row, column, block)
             first_id += schema.tables[table]
 
+    def _initialise(self, main: nn.Module, group: dist.ProcessGroup) -> None:
+        """Each table's wide rows start as its config says."""
+        store, first_id = TableStore({"main": main}, self.method.table_widths, group), 0
+        fills = {table.name: table.init_fn for table in self._configs}
+        for table, rows in self._input.schema.tables.items():
+            store.initialise("main", range(first_id, first_id := first_id + rows), fills[table])
+
     @cached_property
     def _store(self) -> TableStore:
         if isinstance(self.tables["main"], JointTable):
@@ -258,17 +269,8 @@ class _AddNarrow(torch.autograd.Function):
         return gradient, gradient[:, :, : ctx.width], *map(torch.zeros_like, ctx.controller)
 
 
-def _update_in_backward(fetches: list[Fetch]) -> None:
-    """As TorchRec does: the fused optimizers run during backward, on the mean over the ranks."""
-
-    def update(gradients: Sequence[Tensor | None]) -> None:
-        handle.remove()  # the hook and the leaves hold each other
-        arrivals = [
-            fetch.send_gradient(gradient / dist.get_world_size())
-            for fetch, gradient in zip(fetches, gradients, strict=True)
-            if gradient is not None
-        ]
-        for arrival in arrivals:
-            arrival(None)
-
-    handle = torch.autograd.graph.register_multi_grad_hook([one.rows for one in fetches], update)
+def _update_in_backward(fetch: Fetch) -> None:
+    """As TorchRec does: each backward pass runs the fused optimizer, on the mean over the ranks."""
+    ranks = dist.get_world_size()
+    fetch.rows.register_hook(lambda gradient: fetch.send_gradient(gradient / ranks)(None))
+    del fetch.rows  # or the hook and the rows would keep each other alive

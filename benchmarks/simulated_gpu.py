@@ -311,9 +311,9 @@ def _stand_in_for_fbgemm():
                 last[:] = [look_up(store, name, on_host)]
             return last[0].detach()
 
-        def backward(gradient):
+        def backward(gradient, retain_graph=False):
             _log("launch", "fbgemm backward", [gradient])
-            _run(lambda: last[0].backward(gradient.host))
+            _run(lambda: last[0].backward(gradient.host, retain_graph=retain_graph))
 
         _log("launch", "fbgemm forward", [owned.rows])
         _check_stream("fbgemm", [owned.rows, owned.offsets])

@@ -1,6 +1,8 @@
 """The module in a user's own model, beside an ordinary collection."""
 
 import copy
+import gc
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,13 @@ from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.testing import assert_close
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec import (
+    DataType,
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    KeyedJaggedTensor,
+    PoolingType,
+)
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import (
@@ -21,9 +29,10 @@ from torchrec.distributed.types import ShardingPlan
 
 from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder
 from aefs_rec.data.synthetic import SyntheticLog
+from aefs_rec.distributed.store import Fetch
 from aefs_rec.module import KeyedInput
 from examples import dlrm
-from tests.harness import on_ranks
+from tests.harness import RANKS, on_ranks
 
 RATE = 0.1
 KEYS = ["tags", "other", "history", "item", "user"]
@@ -142,6 +151,59 @@ def test_it_starts_from_a_sharded_collection_with_the_same_outputs():
     expected = trained(features(0, 40)).to_dict()
     for pooled in on_ranks(2, start_from_a_sharded_collection, trained):
         assert_close(pooled, expected)
+
+
+def shard_alone(world, configs):
+    model = nn.ModuleDict({"bags": SelectiveEmbeddingBagCollection(configs, keep=1)})
+    fused = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": RATE}
+    sharders = [SelectiveSharder(fused)]
+    DistributedModelParallel(model, None, world.device, sharders=sharders, init_data_parallel=False)
+    return model["bags"]
+
+
+def every_row(world, bags, rows=20):
+    ids = torch.arange(rows).repeat(2)
+    sparse = KeyedJaggedTensor.from_lengths_sync(["a", "b"], ids, torch.ones_like(ids))
+    return bags(sparse.to(world.device)).values()
+
+
+def go_backward_twice(world):
+    bags = shard_alone(world, [table(name, 20, [name]) for name in "ab"])
+    before = every_row(world, bags)
+    before.sum().backward(retain_graph=True)
+    (2 * before).sum().backward()
+    change = (every_row(world, bags) - before).detach().cpu()
+    gc.disable()
+    del before
+    return change, sum(type(one) is Fetch for one in gc.get_objects())
+
+
+def test_each_backward_pass_reaches_the_tables_and_leaves_nothing_behind():
+    narrow_too = torch.tensor([2.0] * 4 + [1.0] * 4).repeat(20, 2)
+    for change, fetches in on_ranks(RANKS, go_backward_twice):
+        assert_close(change, -3 * RATE * narrow_too)
+        assert fetches == 0
+
+
+def start_as_configured(world):
+    half = {"data_type": DataType.FP16}
+    configs = [
+        table("a", 20, ["a"], weight_init_min=1.0, weight_init_max=2.0, **half),
+        table("b", 20, ["b"], init_fn=partial(nn.init.constant_, val=-3.0), **half),
+    ]
+    bags = shard_alone(world, configs)
+    (before := every_row(world, bags)).sum().backward()
+    with torch.no_grad():
+        after = every_row(world, bags)
+    return before.detach().cpu(), after.cpu(), [w.dtype for w in bags.tables.state_dict().values()]
+
+
+def test_each_table_starts_as_its_config_says_and_has_its_type():
+    for before, after, types in on_ranks(RANKS, start_as_configured):
+        a, b = before[:, 4:8], before[:, 12:]  # the columns without a narrow row
+        assert 1 <= a.min() < 1.2 < 1.8 < a.max() <= 2 and (b == -3).all()
+        assert_close(after[:, 4:8], a - RATE, atol=2e-3, rtol=0)
+        assert types == [torch.float16] * 2
 
 
 def test_bad_input_is_refused_by_name():

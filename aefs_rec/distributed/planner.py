@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import psutil
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
+from torch.distributed import ProcessGroup
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
@@ -43,6 +45,9 @@ RESERVED = 0.1
 class JointTable(EmbeddingBagCollection):
     """A type of its own, so that a model's other collections keep their own sharders."""
 
+    initialise: Callable[[nn.Module, ProcessGroup], None] | None = None
+    """Called with the sharded collection, once it exists."""
+
 
 class SelectiveSharder(EmbeddingBagCollectionSharder):
     """Cuts tables into ranges of rows, on CPU too: the router stands in for TorchRec's exchange."""
@@ -64,6 +69,12 @@ class SelectiveSharder(EmbeddingBagCollectionSharder):
     def module_type(self) -> type[JointTable]:
         return JointTable
 
+    def shard(self, module: JointTable, params: Any, env: Any, *more: Any, **named: Any) -> Any:
+        sharded = super().shard(module, params, env, *more, **named)
+        if module.initialise is not None:
+            module.initialise(sharded, env.process_group)
+        return sharded
+
     def sharding_types(self, compute_device_type: str) -> list[str]:
         return ["row_wise"]
 
@@ -83,14 +94,9 @@ def table_bytes(rows: int, width: int, optimizer: TableOptimizer) -> int:
     return 4 * rows * (width + state)
 
 
-def meta_collections(rows: int, widths: dict[str, int]) -> nn.ModuleDict:
+def meta_collections(rows: int, widths: dict[str, int], **options: Any) -> nn.ModuleDict:
     def collection(width: int) -> JointTable:
-        table = EmbeddingBagConfig(
-            name=TABLE,
-            feature_names=[TABLE],
-            num_embeddings=rows,
-            embedding_dim=stored_width(width),
-        )
+        table = EmbeddingBagConfig(rows, stored_width(width), TABLE, **options)
         return JointTable([table], device=torch.device("meta"))
 
     return nn.ModuleDict({name: collection(width) for name, width in widths.items()})

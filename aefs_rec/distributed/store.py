@@ -1,6 +1,7 @@
 """The sharded main and auxiliary tables: fetch rows, then apply their gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from aefs_rec.embedding.layout import RowLayout, initial_rows
 
 BLOCK_ROWS = 1 << 14
 """Passes over a whole table take this many rows at a time."""
+FILL_ROWS = 1 << 20
 
 
 class TableStore:
@@ -59,11 +61,23 @@ class TableStore:
 
     def write(self, name: str, first_id: int, column: int, values: Tensor) -> None:
         """Of the rows of consecutive ids, store those that this rank owns."""
-        shard = self._shard(name)
-        ids = torch.arange(first_id, first_id + len(values), device=shard.device)
-        places = self.layout.place_of(ids) - self._first_place
-        owned = (places >= 0) & (places < len(shard))
-        shard[places[owned], column : column + values.shape[1]] = values[owned]
+        shard, (rows, owned) = self._shard(name), self._own_rows(first_id, len(values))
+        shard[rows, column : column + values.shape[1]] = values[owned].to(shard.dtype)
+
+    def initialise(self, name: str, ids: range, fill: Callable[[Tensor], object]) -> None:
+        """Have `fill` set, in place, this rank's rows of `ids`."""
+        shard, width = self._shard(name), self.widths[name]
+        for first in ids[::FILL_ROWS]:
+            rows, _ = self._own_rows(first, min(FILL_ROWS, ids.stop - first))
+            if len(rows):
+                fill(values := torch.empty(len(rows), width, device=shard.device))
+                shard[rows, :width] = values.to(shard.dtype)
+
+    def _own_rows(self, first_id: int, count: int) -> tuple[Tensor, Tensor]:
+        """Of consecutive ids: the rows in this rank's shard, and the mask of those with one."""
+        rows = self.layout.place_of(torch.arange(first_id, first_id + count)) - self._first_place
+        owned = (rows >= 0) & (rows < len(self._shard("main")))
+        return rows[owned], owned
 
     def read(self, name: str, request: Request) -> tuple[Tensor, Callable[[Tensor], None]]:
         """[parts, stored width], and what runs the fused optimizer on their gradient."""
@@ -72,7 +86,7 @@ class TableStore:
             return shard.new_zeros(len(owned), shard.shape[1]), lambda gradient: None
         if torch.is_grad_enabled() and (self._ignores_zeros or not request.padded):
             sums = self._look_up(name, owned)
-            return sums.detach(), sums.backward
+            return sums.detach(), partial(sums.backward, retain_graph=True)
 
         def update_without_padding(gradient: Tensor) -> None:
             (real,) = ((owned.rows < len(shard) - 1) | gradient.any(1)).nonzero(as_tuple=True)
