@@ -39,17 +39,17 @@ ID = (
     rf"(.*_)?(ids?|uid|user|(user|{ITEM})id|{ITEM}|code|zip|key|hash|type|category|version)"
 )
 TAGS = r".*(tag|genre|cate|topic|keyword).*"
-HISTORY = r".*(ids|list|hist|seq|recent|viewed|clicked|seen).*"
+HISTORY = r".*(ids|list|hist|seq|recent|viewed|clicked|seen|past).*"
 EVENT_TIME = r"((event|request|impression|log)_?)?(time|time_?stamp|ts|date|datetime|dt|day)(_ms)?"
-_TIME = r".*(time|timestamp|date|datetime)(_.*)?|(.*_)?(ts|at|dt|ds|day|hour)(_ms|_utc)?"
+_TIME = r".*(time|timestamp|date|datetime)(_.*)?|(.*_)?(ts|at|dt|ds|day|hour|epoch)(_ms|_utc)?"
 _AMOUNT = (
     r"(.*_)?(count|cnt|num|amount|total|sum|price|cost|spend|revenue|income|age|qty|quantity"
     r"|duration|length|ms|seconds|secs|minutes|days|cents|views|clicks|visits|impressions|orders"
-    r"|purchases|likes|followers|sessions|balance)(_(last_)?\d+_?[a-z]*|_per_.*|_usd|_eur)?"
-    r"|(n|num|cnt|count|total|number_of|days)_.*"
+    r"|purchases|likes|followers|sessions|balance|stock|plays|reviews|votes|salary|budget|bid)"
+    r"(_(last_)?\d+_?[a-z]*|_per_.*|_usd|_eur)?|(n|num|cnt|count|total|number_of|days)_.*"
 )
 _OUTCOME = (
-    r"((is|has|was|did)_)?(click(ed)?|liked?|purchased?|buy|bought|ordered|conversion|converted"
+    r"((is|has|was|did)_)?(click(ed)?|liked?|purchased?|buy|bought|ordered|conv(ersion|erted)?"
     r"|install(ed)?|(add(ed)?_to_)?cart|follow|comment|forward|shared?|long_view|attributed|dwell"
     r"|(dwell|play|watch|stay|view|read|listen)_?(time|ratio|duration|ms|secs?|seconds)"
     r"|time_(on_page|spent)|post_click.*)(_(ms|s|secs?|seconds))?"
@@ -125,11 +125,16 @@ class Column:
         if not self.share(rf"[^a-z]*\d[^a-z]*(e[+-]?\d+)?({self.unit})?") > 0.9:
             return False
         if self.share(r"\d+([, ]\d+)+") and not self.is_named(_AMOUNT):  # Is 12,5 a list of ids?
-            grouped = self.share(r"\d+|\d{1,3}([, ]\d{3}){1,4}") == 1
-            listed = self.is_named(f"{TAGS}|{HISTORY}")
-            if grouped and (self.share(r"\d\d?([, ]\d{3})+") or not listed):
-                return True
-            if listed or self.share(r"\d+(,\d+){2,}") or 0 < self.share(r"\d+,\d+") < 0.1:
+            if self.share(r"\d+|\d{1,3}([, ]\d{3}){1,4}") == 1:  # Or are these thousands?
+                even = np.ptp(pc.binary_length(self.values)) == 0
+                return bool(self.share(r"\d\d?([, ]\d{3})+")) or (
+                    even and not self.is_named(HISTORY)
+                )
+            # No tool writes both 2,5 and 2,50, and only decimals have 2,05.
+            ragged = (
+                self.share(r"\d+,\d") and self.share(r"\d+,\d+0") and not self.share(r".*,0\d+")
+            )
+            if ragged or self.share(r"\d+(,\d+){2,}") or self.is_named(f"{TAGS}|{HISTORY}"):
                 return False
         bare = rules.bare_numbers(self.values, self.unit)
         numeric = matches(bare, f"{rules.WITH_POINT}|{rules.WITH_COMMA}")
@@ -152,9 +157,9 @@ class Column:
             return Spelling("boolean")
         if self.is_epoch or (self.is_named(_TIME) and self.share(rf"(19|20)\d\d{_DAY}") == 1):
             return Spelling("time")
-        if self.share(r"\d{1,4}[-/. ]\w+[-/., ]+\d\d.*|[a-z]+ \d.*") == 1 == self.share(rules.TIME):
+        if not self.is_numeric and self.share(rules.TIME) == 1:
             with suppress(RowError):  # Either order will do, to tell times from other text.
-                Cells.of("", self.values, Spelling(date_order="dmy")).times()
+                Cells.of("", self.values[:1000], Spelling(date_order="dmy")).times()
                 if self.share(r".*\d{4}.*|.*/.*|.*[a-z].*") == 1:  # 1.2.10 is a version.
                     return Spelling("time", date_order=self._config.date_order or self._date_order)
         clocks = self.share(r".*\d:[0-5]\d.*|.*days?|-?p(\d+d)?t.*") == 1
@@ -183,14 +188,15 @@ class Column:
 
     @cached_property
     def is_epoch(self) -> bool:
-        """Unix times and a spreadsheet's days look like ids, but for their name or their order."""
+        """Unix times and a spreadsheet's days look like ids, but for name, order or span."""
         if self.is_named(ID) or not self.is_numeric or self.numbers is None:
             return False
         low, high = np.nanmin(self.numbers), np.nanmax(self.numbers)
         if low > 36_526 and high < 55_000:
             return self.is_named(_TIME)
         fits = any(3e8 * scale < low and high < 2e9 * scale for scale in (1, 1e3, 1e6, 1e9))
-        return fits and (self.is_named(_TIME) or self.is_in_order)
+        brief = high < 1.05 * low and 2 * len(self.values) > len(self.text)
+        return fits and (brief or self.is_named(_TIME) or self.is_in_order)
 
     @cached_property
     def is_in_order(self) -> bool:
@@ -204,9 +210,17 @@ class Column:
     @property
     def holds_times(self) -> bool:
         """Dates, or numbers that count time: 14102100 as an hour, or the days since a start."""
-        if self.spelling.kind == "time" or not (self.is_numeric and self.is_named(_TIME)):
-            return self.spelling.kind == "time"
-        counted = self.is_named(r"time_?stamp|ts|date") or self.is_in_order
+        if self.spelling.kind == "time" or self.share(rf"20\d\d{_DAY}([0-5]\d){{3}}") == 1:
+            return True
+        if self.numbers is None or not (self.is_numeric and self.is_named(_TIME)):
+            return False
+        # Times are spread evenly, and durations are not. Few values are weekdays or clock times.
+        low, lower, upper, high = np.nanpercentile(
+            self.numbers[self.cells.indices], [0, 25, 75, 100]
+        )
+        few = 7 if self.is_named("day") else 1440
+        even = len(self.values) > few and upper - lower > 0.3 * (high - low)
+        counted = even or self.is_in_order or self.is_named(r"time_?stamp|ts|date")
         compact = self.share(rf"(19|20)?\d\d{_DAY}(\d\d){{0,3}}") == 1
         return compact or (self.is_named(EVENT_TIME) and counted)
 
@@ -272,17 +286,19 @@ class Column:
         auc = _auc(rates[codes[~fitted]], positive[~fitted])
         if self.numbers is not None:
             auc = max(auc, 0.5 + abs(_auc(self.numbers[codes], positive) - 0.5))
-        if auc >= (0.99 if self.is_named(ID) else 0.97):
+        if auc >= (0.99 if self.is_named(ID) else 0.95):
             return f"gives the label away: alone, it reaches an AUC of {auc:.3f}"
 
         blank = matches(self.cells.values, rf"{rules.MISSING}|{_TYPED}|\[\]|0(\.0*)?|false|f|no|n")
         unusual = ~blank[codes] & (codes != np.bincount(codes[~positive]).argmax())
         in_positives, in_negatives = unusual[positive].mean(), unusual[~positive].mean()
-        by_chance = positive.mean() ** unusual[positive].sum()
-        if in_positives > 30 * in_negatives and by_chance < 1e-6:
+        if in_positives > 20 * in_negatives and positive.mean() ** unusual[positive].sum() < 1e-6:
             precision = np.average(positive[unusual], weights=weights[unusual])
-            if precision >= 0.95:
+            if precision >= 0.9:
                 return f"seems to follow a click: {precision:.1%} of the rows with it are positive"
+        missed = (~blank[codes])[~positive].mean()
+        if blank[codes[positive]].all() and missed > 0.1 and (1 - missed) ** positive.sum() < 1e-9:
+            return "gives the label away: only negative rows have it"
         if self.is_named(_OUTCOME) and (auc > 0.6 or in_positives > 3 * in_negatives):
             return "is named like an outcome, and goes with the label"
         return None
@@ -303,10 +319,11 @@ def _spread_like_amounts(numbers: Numbers, positive: Mask) -> bool:
         return False
     rarer = max(min(positive.sum(), (~positive).sum()), 1)
     trend = abs(_auc(numbers, positive) - 0.5) > 4 / np.sqrt(6 * rarer)
-    # Without a trend, only a sign, or a hump with a tail, tells them from ids ranked by count.
-    at = partial(np.percentile, numbers)
-    hump, tail = at(10) - at(0) > 1.2 * (at(30) - at(20)), at(99.5) - at(0)
-    return bool(trend or -1e6 < at(0) < 0 or (hump and tail > 2.7 * (at(75) - at(25))))
+    # Without a trend, only a sign, or a flat top with a tail, tells them from ids ranked by count.
+    low, lower, upper, high = np.percentile(numbers, [0, 25, 75, 99.5])
+    first, second = np.histogram(numbers, low + (lower - low + 1) * np.arange(3) - 0.5)[0]
+    tailed = second > first / 2 and high - low > 2.7 * (upper - lower)
+    return bool(trend or tailed or -1e6 < low < 0)
 
 
 def _auc(numbers: Numbers, positive: Mask) -> float:
@@ -389,12 +406,13 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
     names, nested = [*listed, *filter(None, [config.time])], {}
     taken = {found[name] for name in (*names, config.label, config.weight) if name}
     for at, (name, column) in enumerate(zip(head.column_names, head.columns, strict=True)):
-        if at in taken or re.fullmatch(r"|__index_level_.*|Unnamed: .*", name := name.strip()):
-            continue  # The latter is a saved index.
+        if at in taken or not (name := name.strip()):
+            continue
         if pa.types.is_nested(getattr(column.type, "value_field", column).type):
             nested[name] = str(column.type)
             continue
-        may_be_field = not listed and not rules.among(name, config.ignore)
+        saved_index = name.startswith(("__index_level_", "Unnamed: "))
+        may_be_field = not (listed or saved_index or rules.among(name, config.ignore))
         if may_be_field or Column(name, _as_text(name, column), None, config).holds_times:
             names.append(name)
     return list(dict.fromkeys(names)), nested

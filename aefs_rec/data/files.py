@@ -32,11 +32,16 @@ class File:
 
     @cached_property
     def partitions(self) -> dict[str, str]:
-        """Columns that `key=value` folders stand for, as text: 007 is not 7."""
+        """Columns that `key=value` folders stand for, as text: 007 is not 7.
+
+        Folders by year, month and day also give a `date`, by which the rows can be split.
+        """
         keys = [unquote(key) for key in re.findall(r"/([^/=]+)=[^/]*(?=/)", self.below)]
         hive = dataset.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
         values = dataset.get_partition_keys(hive.parse(self.below))
-        return {key: values[key] or "" for key in keys}
+        found = {key: values[key] or "" for key in keys}
+        date = [found.get(key, "") for key in ("year", "month", "day")]
+        return ({"date": "-".join(date)} if all(map(str.isdecimal, date)) else {}) | found
 
     @property
     def name(self) -> str:

@@ -23,10 +23,7 @@ from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, MAX_TABLE_ROWS
 
 DEFAULT_MIN_COUNT = 2
 """Above 1, so that some training rows reach the unknown row and train it."""
-_OTHER_TIME = (
-    r"(.*_)?(birth|dob|sign_?up|regist|join|releas|publish|upload|expir|launch"
-    r"|last|first|prev|user|item|account).*"
-)
+_OTHER_TIME = r"(.*_)?(birth|dob|sign_?up|regist|join|releas|publish|upload|expir|last|first).*"
 _KEEP = "To keep one, list it in [[data.fields]] with known_in_advance = true."
 
 
@@ -187,6 +184,8 @@ def _event_time(columns: list[Column], positive: Mask) -> str | None:
         return column.is_named(EVENT_TIME) or column.is_in_order or not any(belongs)
 
     found = [column for column in columns if column.holds_times and is_event(column)]
+    if any(column.is_named("month") and len(column.values) > 1 for column in columns):
+        found = [one for one in found if one.spelling.kind == "time" or not one.is_named("day")]
     found.sort(key=lambda one: (not one.is_named(EVENT_TIME), -len(one.counts)))
     return found[0].name if found else None
 
@@ -206,7 +205,7 @@ def _field(column: Column, positive: Mask, config: DataConfig) -> FieldConfig:
 
 def _objection(field: FieldConfig, column: Column) -> str | None:
     """Why a column that nobody asked for should be left out."""
-    if column.tally.distinct == 1:
+    if column.tally.distinct == 1 and not column.share(rules.ROUNDED):
         return "is constant"
     if column.has_clock:
         return "holds times, which later rows will not repeat"
@@ -252,7 +251,9 @@ def _shared_table(column: Column, sparse: list[Column]) -> str | None:
         of_list = counts[np.array(pc.is_in(items.dictionary, ids))].sum() / max(counts.sum(), 1)
         of_field = np.average(np.array(pc.is_in(ids, items.dictionary)), weights=other.counts)
         named = len(stem := re.sub("_?id$", "", fold(other.name))) > 2 and stem in fold(column.name)
-        is_item = other.is_named(f"(.*_)?({ITEM})(_?id)?") and not column.is_named(TAGS)
+        is_item = other.is_named(f"(.*_)?({ITEM})(_?id)?") and not column.is_named(
+            f"{TAGS}|.*friend.*"
+        )
         least = 0.02 if named or is_item else 0.5 if telling else 1
         if min(of_list, of_field) > least and max(of_list, of_field) > 0.1:
             ranks[other.name] = named, is_item, of_list * of_field

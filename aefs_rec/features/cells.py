@@ -42,8 +42,9 @@ WITH_COMMA = WITH_POINT.replace("[,", "[.").replace(r"\.", ",")
 ROUNDED = r"-?\d(([.,]\d{1,5})?e\+1[1-9]|[.,]\d{4,5}e\+(0[6-9]|10))|(?-i:\d[.,]\d{2,3}E\+\d\d)"
 """A large number that a spreadsheet has cut to a few digits."""
 TIME = (
+    r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<date>(\d{1,4}|[a-z]{3,9})[-/. ]+(\d{1,2}|[a-z]{3,9})[-/., ]+\d{1,4}|\d{8})"
-    r"([t ,]+(?P<clock>\d{1,2}:\d\d(:[\d.,]+)?( ?[ap]m)?))?"
+    r"([t ,:]+(?P<clock>\d{1,2}:\d\d(:[\d.,]+)?( ?[ap]m)?|\d{6}|\d\d))?"
     r" ?(?P<zone>[+-]\d\d)?:?(?P<minutes>\d\d)? ?(z|utc|gmt)?"
 )
 DURATION = (
@@ -314,7 +315,11 @@ class Cells:
         if digits.false_count == np.count_nonzero(is_empty(text)) or pa.types.is_decimal(type):
             return pc.if_else(is_empty(text), _NAN, text).cast(pa.float64()).to_numpy()
         missing, known = matches(text, MISSING), matches(text, NUMBER)
-        if (missing | known).all() and "," not in (decimal, shown):
+        if (
+            (missing | known).all()
+            and "," not in (decimal, shown)
+            and not _has_thousands(text, ".")
+        ):
             return pc.if_else(known, text, _NAN).cast(pa.float64()).to_numpy()
 
         bare = bare_numbers(pc.if_else(missing, "0", text), self.spelling.unit)
@@ -354,7 +359,8 @@ class Cells:
         days = self._dates(parts["date"])
         offset = np.abs(_or_zero(parts["zone"])) * 3600 + _or_zero(parts["minutes"]) * 60
         offset *= np.where(matches(parts["zone"], "-.*"), -1, 1)
-        times = days + _clock_seconds(parts["clock"]) - offset
+        clock = pc.replace_substring_regex(parts["clock"], r"^(\d\d)(\d\d)?(\d\d)?$", r"\1:0\2:0\3")
+        times = days + _clock_seconds(clock) - offset
         self.refuse(np.isnan(times) & ~missing, "which is not a time such as 2024-03-31 18:05.")
         return times
 
@@ -424,7 +430,17 @@ def shown_decimal_mark(columns: Iterable[Cells]) -> str | None:
 
 def _decimal_mark(bare: pa.Array) -> str | None:
     point, comma = matches(bare, WITH_POINT).sum(), matches(bare, WITH_COMMA).sum()
-    return None if point == comma else "." if point > comma else ","
+    if point != comma:
+        return "." if point > comma else ","
+    return "," if _has_thousands(bare, ".") else "." if _has_thousands(bare, ",") else None
+
+
+def _has_thousands(text: pa.Array, mark: str) -> bool:
+    """As 987 beside 1.250 and many like it. Decimals would all keep their zeros, or none."""
+    if len(text) < 20 or not matches(text, rf"-?\d{{1,3}}(\{mark}\d{{3}})?|{MISSING}").all():
+        return False
+    bare, below_one = matches(text, r"-?[1-9]\d*").sum(), matches(text, r"-?0\D.*").any()
+    return bare > 2 and not below_one and bool(matches(text, r".*\d\D\d\d0").any())
 
 
 def _mapped(text: pa.Array, where: Mask, change: Callable[[str], str | None]) -> pa.Array:

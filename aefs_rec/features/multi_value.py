@@ -15,7 +15,7 @@ from aefs_rec.features.block import ranges
 from aefs_rec.features.cells import Cells, RowError, find_columns, is_empty, is_list, matches, whole
 from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH
 
-SEPARATORS = "|^;, "
+SEPARATORS = "|^;,#\t\x01\x02 "
 """Those that are looked for in a column of text, in this order."""
 OTHER_BRACKETS = r"\{[^{}]*\}|\(([^()]*,[^()]*)?\)"
 """PostgreSQL's arrays, and Python's sets and tuples."""

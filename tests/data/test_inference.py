@@ -43,6 +43,10 @@ TIMES = {
     "created_at": lambda at: at.strftime("%d/%m/%Y %H:%M"),
     "when": lambda at: at.strftime("%Y-%m-%dT%H:%M:%S+02:00"),
     "ts": lambda at: (at - pd.Timestamp(0)) // pd.Timedelta("1ms"),
+    "logged": lambda at: at.strftime("%a, %d %b %Y %H:%M:%S GMT"),
+    "served": lambda at: at.strftime("%Y%m%dT%H%M%SZ"),
+    "t": lambda at: (at - pd.Timestamp(0)) // pd.Timedelta("1s"),
+    "day": lambda at: (at - START).days,
     "date": lambda at: at.strftime("%Y%m%d").astype(int),
     "hour": lambda at: at.strftime("%y%m%d%H").astype(int),
     "event_time": lambda at: (at - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D"),
@@ -62,6 +66,13 @@ def test_a_log_with_times_is_tested_on_its_latest_rows(prepared, save, name, fil
     assert train.max() < 17 < test.min()
     random = prepared(save(frame, file), fields=listed, split="random")
     assert next(random.batches("test", ROWS)).values.min() < 1
+
+
+def test_folders_by_year_month_and_day_are_split_by_date(prepared, save, tmp_path):
+    for day in pd.date_range("2023-12-25", periods=10):
+        name = f"log/year={day.year}/month={day.month}/day={day.day}/0.parquet"
+        save(clicks(200 + day.day, day.day), name)
+    assert prepared(tmp_path / "log").rows["test"] == 203
 
 
 def test_a_date_of_the_user_is_a_field_and_no_time(prepared, save):
@@ -161,6 +172,7 @@ LEAKS = {
         [1, 2][: one * (at % 3)] for at, one in enumerate(f.label)
     ],
     "the label in words": lambda f, r: np.where(f.label ^ (r.random(ROWS) < 0.01), "won", "lost"),
+    "a reason for skipping": lambda f, r: np.where((1 - f.label) * (f.index % 3 == 0), "dull", ""),
     "a noisy measure": lambda f, r: f.label * 4 + r.normal(size=ROWS),
 }
 
@@ -197,6 +209,9 @@ def history(frame, random, mark, prefix=""):
         ("x", lambda f, r: (f.price * 150).map("${:,.2f}".format), "dense"),
         ("x", lambda f, r: r.integers(-50, 50, ROWS), "dense"),
         ("x", lambda f, r: pd.to_timedelta(f.price, "s"), "dense"),
+        ("x", lambda f, r: r.geometric(0.02, ROWS), "dense"),
+        ("x", lambda f, r: r.zipf(1.3, ROWS) % 5000, "sparse"),
+        ("x", lambda f, r: [f"{n},{n % 40}" if n % 3 else str(n) for n in f.item // 2], "multi"),
         ("visits_7d", lambda f, r: r.poisson(3, ROWS), "dense"),
         ("clicks_per_user", lambda f, r: r.poisson(3, ROWS), "dense"),
         ("x", lambda f, r: f.item.map(lambda n: Decimal(n).quantize(Decimal("1e-10"))), "sparse"),

@@ -141,6 +141,8 @@ def test_a_value_that_has_lost_its_meaning_is_refused(prepared, csv_of, training
 def test_damaged_ids_are_refused_in_training_too(prepared, csv_of):
     with pytest.raises(UserError, match=r"'x'.*rounded"):
         prepared(csv_of("log.csv", [f"{1.2e11 + n * 1e6:.5E}" for n in range(40)]))
+    with pytest.raises(UserError, match=r"'x'.*rounded"):
+        prepared(csv_of("log.csv", ["1.23457E+11"]))
     with pytest.raises(UserError, match=r"'x'.*zeros lost"):
         prepared(csv_of("log.csv", ZIPS + [str(int(one)) for one in ZIPS]))
 
@@ -155,6 +157,13 @@ def test_ids_keep_their_value_with_points_between_thousands(prepared, csv_of):
     np.testing.assert_equal(
         encoded(encoder, csv_of("new.csv", ["1.000", "1.012"])), encoded(encoder, plain)
     )
+
+
+@pytest.mark.parametrize("mark", [",", ".", " "])
+def test_counts_keep_their_value_with_a_mark_between_thousands(prepared, csv_of, mark):
+    counts, fields = range(50, 9000, 305), (FieldConfig("x", "dense", transform="none"),)
+    path = csv_of("log.csv", [f"{count:,}".replace(",", mark) for count in counts])
+    assert set(encoded(prepared(path, fields=fields).encoder, path)[1].ravel()) == set(counts)
 
 
 def test_later_files_are_utf8_unless_named_otherwise(prepared, write, log):
