@@ -14,7 +14,7 @@ from aefs_rec.config.data import DataConfig, DateOrder, FieldConfig
 from aefs_rec.data.source import Source
 from aefs_rec.errors import UserError
 from aefs_rec.features import cells as rules
-from aefs_rec.features.cells import Cells, Mask, Numbers, RowError, Spelling, fold, matches
+from aefs_rec.features.cells import Cells, Mask, Numbers, RowError, Spelling, matches
 from aefs_rec.features.multi_value import (
     OTHER_BRACKETS,
     SEPARATORS,
@@ -22,7 +22,7 @@ from aefs_rec.features.multi_value import (
     list_lengths,
     read_lists,
 )
-from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH
+from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, among, find_columns, fold
 from aefs_rec.features.vocabulary import hash_tokens, mix
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, 2**15
@@ -37,6 +37,7 @@ ITEM = "item|video|movie|product|article|song|track|book|ad|app|post|news|sku|go
 ID = (
     r"(?!(n|num)_|.*_(per|by|of)_)"
     rf"(.*_)?(ids?|uid|user|(user|{ITEM})id|{ITEM}|code|zip|key|hash|type|category|version)"
+    r"|(phone|account|card|serial|store)_(no|num|number)"
 )
 TAGS = r".*(tag|genre|cate|topic|keyword).*"
 HISTORY = r".*(ids|list|hist|seq|recent|viewed|clicked|seen|past).*"
@@ -126,14 +127,10 @@ class Column:
             return False
         if self.share(r"\d+([, ]\d+)+") and not self.is_named(_AMOUNT):  # Is 12,5 a list of ids?
             if self.share(r"\d+|\d{1,3}([, ]\d{3}){1,4}") == 1:  # Or are these thousands?
-                even = np.ptp(pc.binary_length(self.values)) == 0
-                return bool(self.share(r"\d\d?([, ]\d{3})+")) or (
-                    even and not self.is_named(HISTORY)
-                )
+                even = np.ptp(pc.binary_length(self.values)) == 0 and not self.is_named(HISTORY)
+                return bool(even or self.share(r"\d\d?([, ]\d{3})+"))
             # No tool writes both 2,5 and 2,50, and only decimals have 2,05.
-            ragged = (
-                self.share(r"\d+,\d") and self.share(r"\d+,\d+0") and not self.share(r".*,0\d+")
-            )
+            ragged = self.share(r".*,\d") and self.share(r".*,\d+0") and not self.share(r".*,0\d+")
             if ragged or self.share(r"\d+(,\d+){2,}") or self.is_named(f"{TAGS}|{HISTORY}"):
                 return False
         bare = rules.bare_numbers(self.values, self.unit)
@@ -215,9 +212,7 @@ class Column:
         if self.numbers is None or not (self.is_numeric and self.is_named(_TIME)):
             return False
         # Times are spread evenly, and durations are not. Few values are weekdays or clock times.
-        low, lower, upper, high = np.nanpercentile(
-            self.numbers[self.cells.indices], [0, 25, 75, 100]
-        )
+        low, lower, upper, high = np.nanpercentile(self.numbers, [0, 25, 75, 100])
         few = 7 if self.is_named("day") else 1440
         even = len(self.values) > few and upper - lower > 0.3 * (high - low)
         counted = even or self.is_in_order or self.is_named(r"time_?stamp|ts|date")
@@ -235,9 +230,8 @@ class Column:
     @cached_property
     def list_separator(self) -> str | None:
         """Empty for a list column or a list in brackets, and None for single values."""
-        if self.share(f"{_TYPED}.*") or (
-            self.share(rf"\[.*\]|{OTHER_BRACKETS}") == 1 > self.share(r'\{.*":.*')
-        ):
+        bracketed = self.share(rf"\[.*\]|{OTHER_BRACKETS}") == 1 > self.share(r'\{.*":.*')
+        if bracketed or self.share(f"{_TYPED}.*"):
             return ""
         if self.is_numeric or self.spelling.kind in ("time", "duration"):
             return None
@@ -351,7 +345,7 @@ class Sample:
     @classmethod
     def draw(cls, config: DataConfig, source: Source) -> Self:
         names, nested = _wanted_columns(config, source)
-        select = partial(rules.find_columns, required=[str(config.label), *names])
+        select = partial(find_columns, required=[str(config.label), *names])
         most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(names) + 1), 1))
 
         def read(table: pa.Table) -> tuple[Numbers, pa.Table, dict[str, Tally]]:
@@ -363,11 +357,8 @@ class Sample:
                 for name in (() if config.fields else names)
                 if not rules.is_list(table[name].type) and table[name].nbytes < 50 * len(table)
             }
-            return (
-                label.label_numbers(config.positive, config.decimal)[label.indices],
-                table,
-                tallies,
-            )
+            labels = label.label_numbers(config.positive, config.decimal)
+            return labels[label.indices], table, tallies
 
         # Each row has a random key, and the sample is the rows of the lowest keys.
         keys, labels, limits, rows = np.zeros(0), np.zeros(0), np.ones(2), 0
@@ -400,7 +391,7 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
     try:
         if head.num_columns > MAX_FIELDS + len(named) + len(config.ignore) and not listed:
             raise UserError(f"{head.num_columns:,} columns are over the limit of {MAX_FIELDS:,}.")
-        found = rules.find_columns(head.column_names, named + (listed or list(config.ignore)))
+        found = find_columns(head.column_names, named + (listed or list(config.ignore)))
     except UserError as error:
         raise UserError(f"{source.files[0].path}: {error}") from None
     names, nested = [*listed, *filter(None, [config.time])], {}
@@ -412,7 +403,7 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
             nested[name] = str(column.type)
             continue
         saved_index = name.startswith(("__index_level_", "Unnamed: "))
-        may_be_field = not (listed or saved_index or rules.among(name, config.ignore))
+        may_be_field = not (listed or saved_index or among(name, config.ignore))
         if may_be_field or Column(name, _as_text(name, column), None, config).holds_times:
             names.append(name)
     return list(dict.fromkeys(names)), nested

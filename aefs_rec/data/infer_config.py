@@ -16,14 +16,25 @@ from aefs_rec.data.readers import RAW_FORMATS
 from aefs_rec.data.source import Source, training_sources
 from aefs_rec.errors import UserError
 from aefs_rec.features import cells as rules
-from aefs_rec.features.cells import Mask, Spelling, among, fold, matches
+from aefs_rec.features.cells import Mask, Spelling, matches
 from aefs_rec.features.encoder import Recipe
 from aefs_rec.features.multi_value import SEPARATORS, list_lengths
-from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, MAX_TABLE_ROWS
+from aefs_rec.features.schema import (
+    ITEM_NAMES,
+    MAX_FIELDS,
+    MAX_LIST_LENGTH,
+    MAX_TABLE_ROWS,
+    USER_NAMES,
+    among,
+    find_columns,
+    fold,
+    name_some,
+)
 
 DEFAULT_MIN_COUNT = 2
 """Above 1, so that some training rows reach the unknown row and train it."""
 _OTHER_TIME = r"(.*_)?(birth|dob|sign_?up|regist|join|releas|publish|upload|expir|last|first).*"
+_EVENT_ID = r".*(request|session|impression|query|search|event|visit|page_?view).*"
 _KEEP = "To keep one, list it in [[data.fields]] with known_in_advance = true."
 
 
@@ -31,7 +42,7 @@ def with_defaults(config: DataConfig) -> DataConfig:
     """With all that follows from the format, and checked."""
     if raw := RAW_FORMATS.get(config.format):
         try:
-            rules.find_columns([*{*raw.columns, *(one.name for one in raw.fields)}], config.ignore)
+            find_columns([*{*raw.columns, *(one.name for one in raw.fields)}], config.ignore)
         except UserError as error:
             raise UserError(f"data.ignore: the {config.format} format has {error}") from None
         if config.label_threshold is None and among(raw.label, [config.label or raw.label]):
@@ -47,9 +58,8 @@ def with_defaults(config: DataConfig) -> DataConfig:
         if (field.max_length or 0) > MAX_LIST_LENGTH:
             raise UserError(f"Field {field.name!r}: max_length is at most {MAX_LIST_LENGTH:,}.")
     min_count = config.min_count or (raw.min_count if raw else DEFAULT_MIN_COUNT)
-    return replace(
-        config, min_count=min_count, time=config.time if config.split == "auto" else None
-    )
+    time = config.time if config.split == "auto" else None
+    return replace(config, min_count=min_count, time=time)
 
 
 @dataclass
@@ -69,9 +79,7 @@ class Inference:
             )
         fields = config.with_table_settings(self.fields)
         if sum({one.table_name: one.hash_rows or 0 for one in fields}.values()) > MAX_TABLE_ROWS:
-            raise UserError(
-                f"The hash_rows of all tables are over the limit of {MAX_TABLE_ROWS:,}."
-            )
+            raise UserError(f"All tables' hash_rows are over the limit of {MAX_TABLE_ROWS:,}.")
         format = config.format or source.format_of(source.files[0])
         return Recipe(
             tuple(fields),
@@ -95,14 +103,13 @@ def make_recipe(
         config = replace(config, fields=fields)
     raw = RAW_FORMATS.get(config.format)
     if raw and not raw.has_time:  # There is nothing to find, so its rows are spared a reading.
-        listed = [field for field in config.fields if not among(field.name, config.ignore)]
-        found = Inference(listed, config.time, {}, {})
+        found = Inference(_listed(config), config.time, {}, {})
     else:
         found = infer(config, Sample.draw(config, sources["train"]), splits=len(sources) < 3)
     if earlier:
         found.spellings |= dict.fromkeys(earlier.columns[1:], Spelling()) | earlier.spellings
     lines = [
-        f"Assumed {words}: {rules.name_some(names, 40)}"
+        f"Assumed {words}: {name_some(names, 40)}"
         for kind, words in (("sparse", "sparse"), ("dense", "dense"), ("multi", "multi-valued"))
         if (names := [one.name for one in found.fields if one.kind == kind]) and not config.fields
     ]
@@ -121,25 +128,12 @@ def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
     time = config.time
     if splits and config.split == "auto" and not time:
         time = _event_time([one for name, one in columns.items() if not leaks[name]], positive)
-    fields, left_out = (
-        [field for field in config.fields if not among(field.name, config.ignore)],
-        {},
-    )
+    fields, left_out = _listed(config), dict[str, str]()
     if not config.fields:
-        left_out = {name: f"holds {type}" for name, type in sample.nested.items()}
-        left_out |= {time: "holds times, by which the rows are split"} if time else {}
         usable = {k: one for k, one in columns.items() if not among(k, [time, *config.ignore])}
-        groups = _slot_groups(usable)
-        for name, column in usable.items():
-            field = groups.get(name) or _field(column, positive, config)
-            if name not in groups and (reason := leaks[name] or _objection(field, column)):
-                left_out[name] = reason
-            elif field not in fields:
-                fields.append(field)
-        sparse = [usable[field.name] for field in fields if field.kind == "sparse"]
-        for at, field in enumerate(fields):
-            if field.kind == "multi" and not field.columns:
-                fields[at] = replace(field, table=_shared_table(usable[field.name], sparse))
+        fields, left_out = _draft_fields(usable, leaks, positive, config)
+        left_out |= {name: f"holds {type}" for name, type in sample.nested.items()}
+        left_out |= {time: "holds times, by which the rows are split"} if time else {}
     public = RAW_FORMATS[config.format].fields if config.format in RAW_FORMATS else ()
     for field in (one for one in fields if not one.known_in_advance and one not in public):
         if reason := next(filter(None, map(leaks.get, field.sources)), None):
@@ -153,9 +147,30 @@ def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
         # The fields of one table must spell its tokens alike.
         if tables[field.table_name] == 1 or spelling.kind in ("list", "number", "integer"):
             spellings[field.sources[0]] = spelling
-    return Inference(
-        fields, time, {k: v for k, v in spellings.items() if v != Spelling()}, left_out
-    )
+    spellings = {name: one for name, one in spellings.items() if one != Spelling()}
+    return Inference(fields, time, spellings, left_out)
+
+
+def _listed(config: DataConfig) -> list[FieldConfig]:
+    return [field for field in config.fields if not among(field.name, config.ignore)]
+
+
+def _draft_fields(
+    columns: dict[str, Column], leaks: dict[str, str | None], positive: Mask, config: DataConfig
+) -> tuple[list[FieldConfig], dict[str, str]]:
+    """A field for each useful column or group of slots, and the reason against each other one."""
+    groups, fields, left_out = _slot_groups(columns), [], {}
+    for name, column in columns.items():
+        field = groups.get(name) or _field(column, positive, config)
+        if name not in groups and (reason := leaks[name] or _objection(field, column)):
+            left_out[name] = reason
+        elif field not in fields:
+            fields.append(field)
+    sparse = [columns[field.name] for field in fields if field.kind == "sparse"]
+    for at, field in enumerate(fields):
+        if field.kind == "multi" and not field.columns:
+            fields[at] = replace(field, table=_shared_table(columns[field.name], sparse))
+    return fields, left_out
 
 
 def _label_threshold(config: DataConfig, sample: Sample) -> float | None:
@@ -169,7 +184,7 @@ def _label_threshold(config: DataConfig, sample: Sample) -> float | None:
 
 def _event_time(columns: list[Column], positive: Mask) -> str | None:
     """The time of the row itself, not a date that belongs to its user or item."""
-    ids = [column for column in columns if column.is_named(ID)]
+    ids = [one for one in columns if one.is_named(ID) and not one.is_named(_EVENT_ID)]
 
     def is_event(column: Column) -> bool:
         times = column.cells.indices
@@ -194,8 +209,8 @@ def _field(column: Column, positive: Mask, config: DataConfig) -> FieldConfig:
     name = fold(column.name)
     if among(name, [config.user]):
         return FieldConfig(column.name, side="user")
-    of_user = name in rules.USER_NAMES or name.startswith("user_")
-    of_item = name in rules.ITEM_NAMES or name.startswith("item_")
+    of_user = name in USER_NAMES or name.startswith("user_")
+    of_item = name in ITEM_NAMES or name.startswith("item_")
     field = FieldConfig(column.name, side="user" if of_user else "item" if of_item else "context")
     if column.list_separator is None:
         return replace(field, kind="dense") if column.is_amount(positive) else field
@@ -281,7 +296,7 @@ def draft_config(config: DataConfig) -> str:
     rate = np.average(sample.labels > (threshold or 0), weights=sample.weights)
     if not 0 < rate < 1:
         raise UserError(f"{config.path}: column {full.label!r} has one class only.")
-    users = [field.name for field in found.fields if fold(field.name) in rules.USER_NAMES]
+    users = [field.name for field in found.fields if fold(field.name) in USER_NAMES]
     settings = {"label_threshold": threshold, "user": full.user or next(iter(users), None)}
 
     # Whatever training would refuse in the rows is refused now.

@@ -29,7 +29,6 @@ from aefs_rec.data.prepared import (
 from aefs_rec.data.source import Source, map_in_order, training_sources
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.features.cells import name_some
 from aefs_rec.features.encoder import (
     FORMAT_VERSION,
     Encoder,
@@ -38,6 +37,7 @@ from aefs_rec.features.encoder import (
     fit_encoder,
     summarise,
 )
+from aefs_rec.features.schema import name_some
 from aefs_rec.features.vocabulary import GOLDEN, mix
 
 _log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def training_batches(
 
 
 def _plan_split(
-    config: DataConfig, shares: tuple[float, float], spills: list["_Spilled"], balance: bool
+    config: DataConfig, shares: list[float], spills: list["_Spilled"], balance: bool
 ) -> Splitter:
     """With `balance`, a rare class gets into every split."""
     (valid, test), rows = shares, int(sum(spill.classes.sum() for spill in spills))
@@ -126,9 +126,7 @@ def _plan_split(
 
     times, counts = np.unique(np.concatenate(sample), return_counts=True)
     if len(times) <= bool(valid) + bool(test):
-        raise UserError(
-            f"{config.path}: column {config.time!r} has too few different times to split by."
-        )
+        raise UserError(f"{config.path}: column {config.time!r} has too few times to split by.")
     # Rows of one time stay together: each cut is the change of time nearest to its share.
     before = (np.cumsum(counts) - counts) / counts.sum()
 
@@ -140,9 +138,8 @@ def _plan_split(
         return float(min(nearest, earlier[-1]) if balance and len(earlier) else nearest)
 
     last = cut(1 - test, 1 + bool(valid), _NEVER) if test else _NEVER
-    return Splitter(
-        rows, random.seed, (cut(1 - test - valid, 1, last) if valid else last, last), True
-    )
+    cuts = cut(1 - test - valid, 1, last) if valid else last, last
+    return replace(random, cuts=cuts, by_time=True)
 
 
 def _classes(batch: pa.RecordBatch) -> NDArray[np.int64]:
@@ -286,10 +283,7 @@ def build(
     for previous, spill in pairwise(spills):
         spill.first_row = previous.first_row + int(previous.classes.sum())
     training = [spill for spill in spills if spill.split == "train"]
-    shares = (
-        config.valid_share * ("valid" not in sources),
-        config.test_share * ("test" not in sources),
-    )
+    shares = [getattr(config, f"{split}_share") * (split not in sources) for split in SPLITS[1:]]
     splitter = _plan_split(replace(config, time=recipe.time), shares, training, not stored)
 
     def assigned(spill: _Spilled) -> tuple[pa.RecordBatch, NDArray, NDArray]:
@@ -336,9 +330,7 @@ def build(
     if config.count_held_out:
         assumptions.append("The vocabularies count validation and test rows too")
     if empty := [name for name, known in encoder.vocabularies.items() if known.rows == 1]:
-        assumptions.append(
-            f"No value occurs min_count times, so all are unknown, in: {name_some(empty)}"
-        )
+        assumptions.append(f"No value occurs min_count times in: {name_some(empty)}")
     manifest = Manifest(
         {split: output.rows for split, output in outputs.items()},
         float(outputs["train"].class_weights[1] / outputs["train"].class_weights.sum()),

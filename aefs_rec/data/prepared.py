@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,7 +18,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from aefs_rec.errors import UserError
-from aefs_rec.features.block import Block, ranges
+from aefs_rec.features.block import Block, assemble, ranges
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.vocabulary import mix
 
@@ -194,9 +194,8 @@ class RowStore:
         if self._has_lists and len(records):
             firsts = np.cumsum(lengths) - lengths
             counts = np.add.reduceat(arrays["list_lengths"].sum(axis=1), firsts)
-            list_ids = _read_runs(
-                self.paths[1], list_ids.dtype, records["list_start"][firsts], counts
-            )
+            list_starts = records["list_start"][firsts]
+            list_ids = _read_runs(self.paths[1], list_ids.dtype, list_starts, counts)
         return Block(list_ids=list_ids, **arrays)
 
 
@@ -243,7 +242,8 @@ class Splitter(msgspec.Struct, frozen=True):
         return splits, places
 
 
-class Manifest(msgspec.Struct):
+@dataclass
+class Manifest:
     rows: dict[str, int]
     positive_rate: float
     mean_weight: float
@@ -254,18 +254,14 @@ class Manifest(msgspec.Struct):
     """Those whose rows the splitter deals."""
 
 
-class Prepared:
-    def __init__(self, folder: Path, encoder: Encoder, manifest: Manifest) -> None:
-        self.folder = folder
-        self.encoder = encoder
-        self.schema = encoder.schema
-        self.rows = manifest.rows
-        self.positive_rate = manifest.positive_rate
-        self.mean_weight = manifest.mean_weight
-        self.fingerprint = manifest.fingerprint
-        self.assumptions = manifest.assumptions
-        self.splitter, self.split_files = manifest.splitter, manifest.split_files
-        self._list_bytes = {path.stem: path.stat().st_size for path in folder.glob("*.lists")}
+@dataclass
+class Prepared(Manifest):
+    folder: Path
+    encoder: Encoder
+
+    def __post_init__(self) -> None:
+        self.schema = self.encoder.schema
+        self._list_bytes = {path.stem: path.stat().st_size for path in self.folder.glob("*.lists")}
 
     @classmethod
     def open(cls, folder: Path | str) -> Self:
@@ -274,7 +270,7 @@ class Prepared:
             manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
         except (OSError, msgspec.MsgspecError) as error:
             raise UserError(f"{folder} holds no complete prepared data: {error}") from error
-        return cls(folder, Encoder.load(folder), manifest)
+        return cls(**vars(manifest), folder=folder, encoder=Encoder.load(folder))
 
     def batches(
         self,
@@ -336,22 +332,9 @@ class FieldSubset(Prepared):
         self.schema = self.encoder.schema
         identity = msgspec.json.encode([whole.fingerprint, self.schema.names])
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
-        self.assumptions = []
-        self._whole = whole
-        kept = np.array([name in names for name in whole.schema.names])
-        self._singles, self._lists = np.split(kept, [len(kept) - whole.schema.count("multi")])
-        self._dense = self._singles[whole.schema.count("sparse") :]
+        self.assumptions, self._whole = [], whole
 
     def batches(self, *arguments: Any, **options: Any) -> Iterator[Block]:
-        return map(self._narrow, self._whole.batches(*arguments, **options))
-
-    def _narrow(self, block: Block) -> Block:
-        in_kept_list = np.tile(self._lists, len(block)).repeat(block.list_lengths.ravel())
-        return replace(
-            block,
-            ids=block.ids.compress(self._singles, axis=1),
-            values=block.values.compress(self._dense, axis=1),
-            list_lengths=block.list_lengths.compress(self._lists, axis=1),
-            list_ids=block.list_ids[in_kept_list],
-            list_scales=block.list_scales.compress(self._lists, axis=1),
-        )
+        for block in self._whole.batches(*arguments, **options):
+            narrow = assemble(self.schema, len(block), [(self._whole.schema, block)])
+            yield replace(narrow, labels=block.labels, weights=block.weights, users=block.users)

@@ -21,8 +21,9 @@ import pyarrow.parquet as pq
 from aefs_rec.config.data import FieldConfig, Format, Side
 from aefs_rec.data.files import File
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells, RowError, fold, is_empty, matches, whole
+from aefs_rec.features.cells import Cells, RowError, is_empty, matches, whole
 from aefs_rec.features.encoder import Dialect
+from aefs_rec.features.schema import fold
 
 Select = Callable[[Sequence[str]], dict[str, int]]
 """From the names of a file's columns to the positions of the wanted ones."""
@@ -157,9 +158,8 @@ def read_json_lines(file: File, encoding: str) -> Iterator[Piece]:
     names: list[str] = []
     for data, line in _read_text(file, encoding, quoted=False):
         if data.strip():
-            yield Piece(
-                partial(_parse_json, data, names), len(data), partial(_line_number, data, line)
-            )
+            line_of = partial(_line_number, data, line)
+            yield Piece(partial(_parse_json, data, names), len(data), line_of)
             with suppress(RowError):  # The piece itself reports it, with its line.
                 names = names or _parse_json(data, []).column_names
 
@@ -177,9 +177,8 @@ def _parse_json(data: bytes, names: list[str]) -> pa.Table:
         table = pa.Table.from_struct_array(pa.array([*map(_json_row, range(len(data)), lines)]))
     elif dates := {one.name: pa.string() for one in table.schema if one.type == pa.timestamp("s")}:
         as_text = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
-        table = pyarrow.json.read_json(pa.BufferReader(data), options, as_text).select(
-            table.schema.names
-        )
+        again = pyarrow.json.read_json(pa.BufferReader(data), options, as_text)
+        table = again.select(table.column_names)
     for name in (name for name in names if name not in table.column_names):
         table = table.append_column(name, pa.nulls(len(table)))
     return table
@@ -235,27 +234,21 @@ class _Layout:
         positions = [*map(str, range(len(self.names)))]
         invalid: list[pyarrow.csv.InvalidRow] = []
 
-        def read(block_bytes: int) -> pa.Table:
-            invalid.clear()
-            return pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=block_bytes, column_names=positions
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=mark.decode(),
-                    quote_char=quoted and '"',
-                    newlines_in_values=quoted,
-                    invalid_row_handler=skip,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False, column_types=dict.fromkeys(positions, pa.string())
-                ),
-            ).rename_columns(list(self.names))
-
         def skip(row: pyarrow.csv.InvalidRow) -> str:
             invalid.append(row)
             return "skip"
+
+        syntax = pyarrow.csv.ParseOptions(delimiter=mark.decode(), invalid_row_handler=skip)
+        syntax.quote_char, syntax.newlines_in_values = quoted and '"', quoted
+        types = dict.fromkeys(positions, pa.string())
+        as_text = pyarrow.csv.ConvertOptions(check_utf8=False, column_types=types)
+
+        def read(block_bytes: int) -> pa.Table:
+            invalid.clear()
+            options = pyarrow.csv.ReadOptions(use_threads=False, column_names=positions)
+            options.block_size = block_bytes
+            table = pyarrow.csv.read_csv(pa.BufferReader(data), options, syntax, as_text)
+            return table.rename_columns(list(self.names))
 
         try:
             # Small blocks are faster, but Arrow drops the \n of a quoted \r\n that spans two.
@@ -311,16 +304,10 @@ def _find_header(
                 if (width := sum(map(bool, names))) > widest and names[0] != "sep=":
                     spaced = head[rows.line_num - 1].count(f"{separator} ") >= len(names) - 1 > 0
                     found = len(wanted & set(map(fold, names)))
-                    rank = (
-                        found,
-                        bool(found or not widest),
-                        separator == dialect.separator and width > 1,
-                        len(names),
-                    )
-                    candidates.append(
-                        (rank, _Layout(separator, names, labelled, spaced), rows.line_num)
-                    )
-                    widest = width
+                    as_set = separator == dialect.separator and width > 1
+                    rank = found, bool(found or not widest), as_set, len(names)
+                    layout, widest = _Layout(separator, names, labelled, spaced), width
+                    candidates.append((rank, layout, rows.line_num))
     if not candidates:
         raise UserError("it has no header." if "".join(head).strip() else "the file is empty.")
     (found, *_), layout, last = max(candidates, key=lambda candidate: candidate[0])

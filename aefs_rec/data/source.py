@@ -22,8 +22,9 @@ from aefs_rec.data.files import File, current_files, find_files
 from aefs_rec.data.readers import SIDE_FILES, Piece, Select
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.features.cells import RowError, find_columns, without_dictionaries
+from aefs_rec.features.cells import RowError, without_dictionaries
 from aefs_rec.features.encoder import Dialect, Encoder, Purpose, Recipe
+from aefs_rec.features.schema import find_columns
 
 T = TypeVar("T")
 R = TypeVar("R")

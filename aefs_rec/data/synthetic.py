@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from aefs_rec.config.data import DataConfig, FieldConfig, Kind
+from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data.prepare import SPLITS
 from aefs_rec.data.prepared import cached_files
 
@@ -113,17 +113,13 @@ class SyntheticLog:
         """Write the splits into `cache` unless they are there; returns `config` reading them."""
         recipe = repr(self).encode() + Path(__file__).read_bytes()
         train, valid, test = cached_files(cache, recipe, self._write_splits, _FILES)
-        kinds: dict[str, Kind] = dict.fromkeys(
-            [CONTEXT] * (self.contexts > 1) + self.names, "sparse"
-        )
-        kinds |= {name: "multi" for name, n in zip(self.names, self.lengths, strict=False) if n > 1}
+        lists = {name for name, length in zip(self.names, self.lengths, strict=False) if length > 1}
         fields = config.fields or tuple(
-            FieldConfig(name, kind, known_in_advance=True) for name, kind in kinds.items()
+            FieldConfig(name, "multi" if name in lists else "sparse", known_in_advance=True)
+            for name in [CONTEXT] * (self.contexts > 1) + self.names
         )
         paths = {"path": train, "valid_path": valid, "test_path": test}
-        return msgspec.structs.replace(
-            config, **paths, label=LABEL, format="parquet", fields=fields
-        )
+        return replace(config, **paths, label=LABEL, format="parquet", fields=fields)
 
     def _write_splits(self, folder: Path) -> None:
         for split, name in zip(SPLITS, _FILES, strict=True):

@@ -17,9 +17,9 @@ from aefs_rec.data.prepare import training_batches
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, concatenate
-from aefs_rec.features.cells import ITEM_NAMES, USER_NAMES, fold, is_empty
+from aefs_rec.features.cells import is_empty
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.schema import Schema
+from aefs_rec.features.schema import ITEM_NAMES, USER_NAMES, Schema, fold
 from aefs_rec.features.vocabulary import hash_tokens, mix
 from aefs_rec.serving.recommend import Catalogue, Entities, some_fields
 

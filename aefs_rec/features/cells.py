@@ -1,4 +1,4 @@
-"""Columns found by name, and their cells as tokens, numbers, times or labels.
+"""The cells of a column as tokens, numbers, times or labels.
 
 A value is the same whichever type or spelling a file gave it. Every rule runs on a column's
 distinct values, which are far fewer than its rows.
@@ -6,12 +6,11 @@ distinct values, which are far fewer than its rows.
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from difflib import get_close_matches
 from typing import Literal, Self
 
 import numpy as np
@@ -25,10 +24,6 @@ from aefs_rec.errors import UserError
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]
-
-USER_NAMES = ("user", "user_id", "userid", "uid")
-ITEM_NAMES = ("item", "item_id", "itemid")
-"""Folded names by which a column of ids is recognised."""
 
 BOOLEANS = dict.fromkeys(["true", "t", "yes", "y", "1"], "1")
 BOOLEANS |= dict.fromkeys(["false", "f", "no", "n", "0"], "0")
@@ -93,44 +88,6 @@ class RowError(UserError):
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(f"row {row + 1}: {problem}")
         self.row, self.problem = row, problem
-
-
-def fold(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
-
-
-def among(name: str, names: Iterable[str | None]) -> bool:
-    return fold(name) in (fold(other) for other in names if other)
-
-
-def name_some(names: Sequence[str], most: int = 12) -> str:
-    """The first names of a list, for a message."""
-    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:most])
-    return shown[:1000] + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def find_columns(
-    names: Sequence[str], required: Sequence[str], optional: Sequence[str] = ()
-) -> dict[str, int]:
-    """The position in `names` of each wanted column that is there, whatever its case or spacing."""
-    positions: dict[str, list[int]] = {}
-    for position, name in enumerate(names):
-        positions.setdefault(fold(name), []).append(position)
-    found = {}
-    for name in (*required, *optional):
-        alike = positions.get(fold(name), [])
-        matches = [at for at in alike if names[at].strip() == name.strip()] or alike
-        if len(matches) > 1:
-            raise UserError(f"{len(matches)} columns are named {name!r}; rename all but one.")
-        if matches:
-            found[name] = matches[0]
-        elif name in required:
-            close = get_close_matches(name, [other for other in names if other not in required], 1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            if any(re.fullmatch(NUMBER, other) for other in names):
-                hint += " If the file has no header, name its columns in data.columns."
-            raise UserError(f"no column {name!r}. The columns are: {name_some(names)}.{hint}")
-    return found
 
 
 def matches(text: pa.Array, pattern: str) -> Mask:
@@ -315,11 +272,8 @@ class Cells:
         if digits.false_count == np.count_nonzero(is_empty(text)) or pa.types.is_decimal(type):
             return pc.if_else(is_empty(text), _NAN, text).cast(pa.float64()).to_numpy()
         missing, known = matches(text, MISSING), matches(text, NUMBER)
-        if (
-            (missing | known).all()
-            and "," not in (decimal, shown)
-            and not _has_thousands(text, ".")
-        ):
+        points = "," not in (decimal, shown) and not _has_thousands(text, ".")
+        if points and (missing | known).all():
             return pc.if_else(known, text, _NAN).cast(pa.float64()).to_numpy()
 
         bare = bare_numbers(pc.if_else(missing, "0", text), self.spelling.unit)

@@ -20,17 +20,9 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import FieldConfig, Format, Kind, Transform
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, interleave
-from aefs_rec.features.cells import (
-    AS_WRITTEN,
-    Cells,
-    Spelling,
-    find_columns,
-    is_empty,
-    shown_decimal_mark,
-    whole,
-)
+from aefs_rec.features.cells import AS_WRITTEN, Cells, Spelling, is_empty, shown_decimal_mark, whole
 from aefs_rec.features.multi_value import keep_values, list_lengths, list_places, read_lists
-from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Schema
+from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Schema, find_columns
 from aefs_rec.features.vocabulary import Counts, Hashed, TokenCounter, Vocabulary, hash_tokens
 
 Purpose = Literal["train", "evaluate", "predict"]

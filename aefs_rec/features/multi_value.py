@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import ranges
-from aefs_rec.features.cells import Cells, RowError, find_columns, is_empty, is_list, matches, whole
-from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH
+from aefs_rec.features.cells import Cells, RowError, is_empty, is_list, matches, whole
+from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, find_columns
 
 SEPARATORS = "|^;,#\t\x01\x02 "
 """Those that are looked for in a column of text, in this order."""

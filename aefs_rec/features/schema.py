@@ -1,10 +1,23 @@
-"""What the model knows about its input: fields, their kinds and their tables."""
+"""The model's fields with their kinds and tables, and how their columns are found by name."""
 
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from typing import Self
 
 from msgspec import Struct
 
 from aefs_rec.config.data import Kind, Side
+from aefs_rec.errors import UserError
+
+MAX_FIELDS = 4096
+MAX_LIST_LENGTH = 10_000
+MAX_TABLE_ROWS = 2**31 - 1
+"""Over all tables: ids are 32-bit, and the tables are laid end to end."""
+USER_NAMES = ("user", "user_id", "userid", "uid")
+ITEM_NAMES = ("item", "item_id", "itemid")
+"""Folded names by which a column of ids is recognised."""
 
 
 class Field(Struct, frozen=True):
@@ -58,7 +71,39 @@ class Schema(Struct, frozen=True):
         return [starts[field.table] for field in self.fields]
 
 
-MAX_FIELDS = 4096
-MAX_LIST_LENGTH = 10_000
-MAX_TABLE_ROWS = 2**31 - 1
-"""Over all tables: ids are 32-bit, and the tables are laid end to end."""
+def fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip()).casefold()
+
+
+def among(name: str, names: Iterable[str | None]) -> bool:
+    return fold(name) in (fold(other) for other in names if other)
+
+
+def name_some(names: Sequence[str], most: int = 12) -> str:
+    """The first names of a list, for a message."""
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:most])
+    return shown[:1000] + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def find_columns(
+    names: Sequence[str], required: Sequence[str], optional: Sequence[str] = ()
+) -> dict[str, int]:
+    """The position in `names` of each wanted column that is there, whatever its case or spacing."""
+    positions: dict[str, list[int]] = {}
+    for position, name in enumerate(names):
+        positions.setdefault(fold(name), []).append(position)
+    found = {}
+    for name in (*required, *optional):
+        alike = positions.get(fold(name), [])
+        matches = [at for at in alike if names[at].strip() == name.strip()] or alike
+        if len(matches) > 1:
+            raise UserError(f"{len(matches)} columns are named {name!r}; rename all but one.")
+        if matches:
+            found[name] = matches[0]
+        elif name in required:
+            close = get_close_matches(name, [other for other in names if other not in required], 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            if any(re.fullmatch(r"-?[\d.]+", other) for other in names):
+                hint += " If the file has no header, name its columns in data.columns."
+            raise UserError(f"no column {name!r}. The columns are: {name_some(names)}.{hint}")
+    return found

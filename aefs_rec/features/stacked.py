@@ -36,19 +36,15 @@ class StackedEncoder:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, recipe = encoder, encoder.recipe
-        self._fields = [
-            (f, f.sources[0], recipe.spellings.get(f.sources[0])) for f in recipe.fields
-        ]
+        self._fields = [(one, recipe.spellings.get(one.sources[0])) for one in recipe.fields]
         self._find = lru_cache(64)(lambda names: recipe.find(names, "predict"))
-        self._part = lru_cache(64)(
-            lambda chosen: encoder.of_fields(compress(recipe.fields, chosen))
-        )
+        self._part = lru_cache(64)(lambda mask: encoder.of_fields(compress(recipe.fields, mask)))
 
     def __call__(self, rows: Rows) -> Block:
         columns, schema = self._columns(rows), self._encoder.schema
         if not (count := len(next(iter(columns.values()), []))):
             return assemble(schema, 0, [])
-        plain = tuple(_is_plain(field, columns[name], how) for field, name, how in self._fields)
+        plain = tuple(_is_plain(one, columns[one.sources[0]], how) for one, how in self._fields)
         parts = []
         if any(plain):
             with suppress(UserError, OverflowError):  # The encoder names the column and the row.
@@ -56,21 +52,16 @@ class StackedEncoder:
                 parts.append((stacked.schema, _encode_stacked(stacked, columns, count)))
         if not (parts and all(plain)):
             rest = self._part(tuple(not one for one in plain)) if parts else self._encoder
-            table = pa.table(
-                {name: _as_arrow(name, columns[name]) for name in rest.recipe.columns[1:]}
-            )
-            parts.append((rest.schema, rest.encode(table)))
+            arrays = {name: _as_arrow(name, columns[name]) for name in rest.recipe.columns[1:]}
+            parts.append((rest.schema, rest.encode(pa.table(arrays))))
         return assemble(schema, count, parts) if len(parts) > 1 else parts[0][1]
 
     def _columns(self, rows: Rows) -> dict[str, Column]:
         if isinstance(rows, list | tuple):
             return self._columns_of_dicts(rows) if rows else {}
         if hasattr(rows, "iloc"):  # pandas, whose other columns may hold anything
-            found = {k: rows.iloc[:, at] for k, at in self._find(tuple(map(str, rows))).items()}
-            return {
-                k: v.tolist() if v.dtype == object else pa.table({k: v})[0]
-                for k, v in found.items()
-            }
+            found = self._find(tuple(map(str, rows.columns)))
+            return {name: _from_pandas(rows.iloc[:, at]) for name, at in found.items()}
         try:
             table = rows if isinstance(rows, pa.Table) else pa.table(rows)
         except _NOT_CONVERTIBLE as error:
@@ -95,20 +86,19 @@ def _is_plain(field: FieldConfig, column: Column, spelling: Spelling | None) -> 
         types = {int if pa.types.is_integer(column.type) else _TYPES.get(column.type, object)}
     if field.kind != "sparse":
         return field.kind == "dense" and not spelling and types <= {int, float, NoneType}
-    if not spelling:
-        return types <= {int, str, NoneType}
-    return (
-        spelling.kind in ("integer", "boolean") and not spelling.padded and types <= {int, NoneType}
-    )
+    if spelling and (spelling.padded or spelling.kind not in ("integer", "boolean")):
+        return False
+    return types <= ({int, NoneType} if spelling else {int, str, NoneType})
+
+
+def _from_pandas(series: Any) -> Column:
+    return series.tolist() if series.dtype == object else pa.table([series], [""])[0]
 
 
 def _encode_stacked(encoder: Encoder, columns: dict[str, Column], rows: int) -> Block:
     fields = encoder.recipe.fields
-    numbers = {
-        field.name: np.array(columns[field.sources[0]], np.float64)
-        for field in fields
-        if field.kind == "dense"
-    }
+    dense = [field for field in fields if field.kind == "dense"]
+    numbers = {field.name: np.array(columns[field.sources[0]], np.float64) for field in dense}
     sparse = [field for field in fields if field.kind == "sparse"]
     counts = [field for field in fields if field.transform == "log_squared"]
     text = _stack([columns[field.sources[0]] for field in sparse])
@@ -119,10 +109,8 @@ def _encode_stacked(encoder: Encoder, columns: dict[str, Column], rows: int) -> 
     ids: dict[str, Any] = {}
     values = []
     for field, keys in zip(sparse + counts, hash_tokens(tokens).reshape(-1, rows), strict=True):
-        table = encoder.table(field)
-        ids[field.name] = (
-            [*map(table.find_one, keys.tolist())] if rows <= _FEW_ROWS else table.find(keys)
-        )
+        table, few = encoder.table(field), rows <= _FEW_ROWS
+        ids[field.name] = [*map(table.find_one, keys.tolist())] if few else table.find(keys)
     for name, own in numbers.items():
         ids[name] = (transform := encoder.transforms[name]).ids(own)
         values += [] if transform.bucketed else [transform.factors(own)]
@@ -140,10 +128,8 @@ def _stack(columns: list[Column]) -> pa.Array:
     if all(isinstance(column, list) for column in columns):
         text = ["" if value is None else str(value) for column in columns for value in column]
         return pa.array(text, pa.string())
-    arrays = [
-        _stack([one]) if isinstance(one, list) else whole(one.cast(pa.string())) for one in columns
-    ]
-    return pa.concat_arrays(arrays)
+    arrays = (_stack([one]) if isinstance(one, list) else one for one in columns)
+    return pa.concat_arrays([whole(one.cast(pa.string())) for one in arrays])
 
 
 def _as_arrow(name: str, column: Column) -> pa.Array | pa.ChunkedArray:
@@ -155,9 +141,8 @@ def _as_arrow(name: str, column: Column) -> pa.Array | pa.ChunkedArray:
         if len(types) < 2 or types & {list, tuple, np.ndarray}:
             return pa.array(column, from_pandas=True)
     try:
-        cells = [
-            pa.array([str(one) if type(one) is int else one], from_pandas=True) for one in column
-        ]
+        values = (str(one) if type(one) is int else one for one in column)  # Beyond 64 bits too.
+        cells = [pa.array([one], from_pandas=True) for one in values]
     except _NOT_CONVERTIBLE as error:
         raise UserError(f"Column {name!r} cannot be read: {error}") from None
     return pa.concat_arrays([Cells.of(name, cell).text() for cell in cells])

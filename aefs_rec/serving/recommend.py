@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import FEATURES, Block, assemble
-from aefs_rec.features.cells import Cells, find_columns, whole
+from aefs_rec.features.cells import Cells, whole
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.schema import Schema
+from aefs_rec.features.schema import Schema, find_columns
 from aefs_rec.features.stacked import StackedEncoder
 from aefs_rec.features.vocabulary import Vocabulary
 from aefs_rec.metrics import sigmoid

@@ -13,7 +13,7 @@ import numpy as np
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.features.block import Block, concatenate
-from aefs_rec.features.cells import USER_NAMES, fold
+from aefs_rec.features.schema import USER_NAMES, fold
 from aefs_rec.metrics import (
     Quality,
     ScoredRows,

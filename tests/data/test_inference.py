@@ -75,6 +75,12 @@ def test_folders_by_year_month_and_day_are_split_by_date(prepared, save, tmp_pat
     assert prepared(tmp_path / "log").rows["test"] == 203
 
 
+def test_the_time_of_a_request_with_several_rows_is_the_time(prepared, save):
+    request = np.random.default_rng(1).permutation(ROWS) // 5
+    frame = clicks().assign(request_id=request, shown=START + pd.to_timedelta(request, "m"))
+    assert prepared(save(frame)).encoder.recipe.time == "shown"
+
+
 def test_a_date_of_the_user_is_a_field_and_no_time(prepared, save):
     frame = clicks()
     data = prepared(save(frame.assign(since=START + pd.to_timedelta(frame.user % 9, "D"))))

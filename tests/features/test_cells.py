@@ -8,8 +8,9 @@ import pytest
 from aefs_rec.config.data import DataConfig
 from aefs_rec.data.columns import Column
 from aefs_rec.errors import UserError
-from aefs_rec.features.cells import Cells, find_columns
+from aefs_rec.features.cells import Cells
 from aefs_rec.features.encoder import Recipe
+from aefs_rec.features.schema import find_columns
 
 
 def cells(values, type=None):
