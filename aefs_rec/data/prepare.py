@@ -41,7 +41,7 @@ from aefs_rec.features.schema import name_some
 from aefs_rec.features.vocabulary import GOLDEN, mix
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 5
+_CACHE_VERSION = 6
 """Raise it with any change to what preparation writes for the same input and settings."""
 SPLITS = ("train", "valid", "test")
 _NUMBER_SAMPLE = 2**17
@@ -131,14 +131,18 @@ def _plan_split(
     before = (np.cumsum(counts) - counts) / counts.sum()
 
     def cut(share: float, low: int, end: float) -> float:
-        """It is early enough for a row of the rare class to lie between it and `end`."""
-        high = max(np.searchsorted(times, end), low + 1)
-        nearest = times[low + np.abs(before[low:high] - share).argmin()]
+        """Where the rows start that run up to `end`."""
+        high = int(np.searchsorted(times, end))
+        stop = 1 - test * (end < _NEVER)
+        if balance:  # At least a quarter of the share, and a row of the rare class.
+            stop = np.append(before, 1)[high]
+            high = int(np.searchsorted(before, stop - share / 4, "right"))
+        nearest = times[low + np.abs(before[low : max(high, low + 1)] - (stop - share)).argmin()]
         earlier = of_rare[of_rare < end]
         return float(min(nearest, earlier[-1]) if balance and len(earlier) else nearest)
 
-    last = cut(1 - test, 1 + bool(valid), _NEVER) if test else _NEVER
-    cuts = cut(1 - test - valid, 1, last) if valid else last, last
+    last = cut(test, 1 + bool(valid), _NEVER) if test else _NEVER
+    cuts = cut(valid, 1, last) if valid else last, last
     return replace(random, cuts=cuts, by_time=True)
 
 

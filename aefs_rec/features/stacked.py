@@ -26,7 +26,7 @@ Rows = Any
 Column: TypeAlias = list | pa.ChunkedArray
 
 _FEW_ROWS = 24
-"""Up to this size, Python finds hashes in a vocabulary one by one sooner than arrays do."""
+"""Up to this size, removing duplicates does not pay, and Python finds hashes sooner than arrays."""
 _TYPES = {pa.string(): str, pa.large_string(): str, pa.float32(): float, pa.float64(): float}
 _NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
@@ -102,14 +102,16 @@ def _encode_stacked(encoder: Encoder, columns: dict[str, Column], rows: int) -> 
     sparse = [field for field in fields if field.kind == "sparse"]
     counts = [field for field in fields if field.transform == "log_squared"]
     text = _stack([columns[field.sources[0]] for field in sparse])
-    tokens = Cells("", text, np.arange(len(text), dtype=np.int32)).tokens()
+    few = rows <= _FEW_ROWS
+    cells = Cells("", text, np.arange(len(text), dtype=np.int32)) if few else Cells.of("", text)
+    hashes = hash_tokens(cells.tokens())[cells.indices]
     if counts:
         buckets = log_squared_tokens(np.concatenate([numbers.pop(one.name) for one in counts]))
-        tokens = pa.concat_arrays([tokens, buckets])
+        hashes = np.append(hashes, hash_tokens(buckets))
     ids: dict[str, Any] = {}
     values = []
-    for field, keys in zip(sparse + counts, hash_tokens(tokens).reshape(-1, rows), strict=True):
-        table, few = encoder.table(field), rows <= _FEW_ROWS
+    for field, keys in zip(sparse + counts, hashes.reshape(-1, rows), strict=True):
+        table = encoder.table(field)
         ids[field.name] = [*map(table.find_one, keys.tolist())] if few else table.find(keys)
     for name, own in numbers.items():
         ids[name] = (transform := encoder.transforms[name]).ids(own)

@@ -81,6 +81,12 @@ def test_the_time_of_a_request_with_several_rows_is_the_time(prepared, save):
     assert prepared(save(frame)).encoder.recipe.time == "shown"
 
 
+def test_a_quiet_day_is_not_the_whole_of_validation(prepared, save):
+    days = np.repeat(np.arange(5), [1000, 800, 900, 20, 1280])
+    data = prepared(save(clicks().assign(date=START + pd.to_timedelta(days, "D"))))
+    assert data.rows == {"train": 1800, "valid": 920, "test": 1280}
+
+
 def test_a_date_of_the_user_is_a_field_and_no_time(prepared, save):
     frame = clicks()
     data = prepared(save(frame.assign(since=START + pd.to_timedelta(frame.user % 9, "D"))))
