@@ -126,7 +126,7 @@ class Column:
         if not self.share(rf"[^a-z]*\d[^a-z]*(e[+-]?\d+)?({self.unit})?") > 0.9:
             return False
         if self.share(r"\d+([, ]\d+)+") and not self.is_named(_AMOUNT):  # Is 12,5 a list of ids?
-            if self.share(r"\d+|\d{1,3}([, ]\d{3}){1,4}") == 1:  # Or are these thousands?
+            if self.share(r"\d+|\d{1,3}([, ]\d{3}){1,6}") == 1:  # Or are these thousands?
                 even = np.ptp(pc.binary_length(self.values)) == 0 and not self.is_named(HISTORY)
                 return bool(even or self.share(r"\d\d?([, ]\d{3})+"))
             # No tool writes both 2,5 and 2,50, and only decimals have 2,05.
@@ -216,7 +216,7 @@ class Column:
         few = 7 if self.is_named("day") else 1440
         even = len(self.values) > few and upper - lower > 0.3 * (high - low)
         counted = even or self.is_in_order or self.is_named(r"time_?stamp|ts|date")
-        compact = self.share(rf"(19|20)?\d\d{_DAY}(\d\d){{0,3}}") == 1
+        compact = all(re.fullmatch(rf"(19|20)?\d\d{_DAY}(\d\d)*", f"{n:.0f}") for n in (low, high))
         return compact or (self.is_named(EVENT_TIME) and counted)
 
     @property

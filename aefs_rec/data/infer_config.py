@@ -101,8 +101,7 @@ def make_recipe(
     if earlier and not config.fields:
         fields = tuple(replace(one, min_count=None, hash_rows=None) for one in earlier.fields)
         config = replace(config, fields=fields)
-    raw = RAW_FORMATS.get(config.format)
-    if raw and not raw.has_time:  # There is nothing to find, so its rows are spared a reading.
+    if config.format == "criteo":  # There is nothing to find, so a terabyte is spared a reading.
         found = Inference(_listed(config), config.time, {}, {})
     else:
         found = infer(config, Sample.draw(config, sources["train"]), splits=len(sources) < 3)

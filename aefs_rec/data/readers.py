@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import pyarrow as pa
@@ -63,7 +63,6 @@ class RawFormat:
     min_count: int
     label_threshold: float | None = None
     user: str | None = None
-    has_time: bool = False
 
 
 def _sparse(names: str, side: Side = "context") -> tuple[FieldConfig, ...]:
@@ -92,11 +91,9 @@ _MOVIELENS = (
 _RATINGS = ("user", "item", "rating", "time")
 RAW_FORMATS: dict[Format | None, RawFormat] = {
     "criteo": RawFormat(("label", *(f.name for f in _CRITEO)), "label", _CRITEO, 10),
-    "avazu": RawFormat(
-        ("id", "click", *(f.name for f in _AVAZU)), "click", _AVAZU, 4, has_time=True
-    ),
+    "avazu": RawFormat(("id", "click", *(f.name for f in _AVAZU)), "click", _AVAZU, 4),
     "kdd12": RawFormat(("Click", *(f.name for f in _KDD12)), "Click", _KDD12, 10, 0),
-    "movielens": RawFormat(_RATINGS, "rating", _MOVIELENS, 1, 3, "user", has_time=True),
+    "movielens": RawFormat(_RATINGS, "rating", _MOVIELENS, 1, 3, "user"),
 }
 SIDE_FILES = {
     "users.dat": ("user", "sex", "age", "occupation", "zip"),
@@ -313,14 +310,20 @@ def _find_header(
     (found, *_), layout, last = max(candidates, key=lambda candidate: candidate[0])
     if found >= min(2, len(layout.names)) or not given:
         return layout, last
-    _, layout, _ = max(candidates, key=lambda one: (-one[2], *one[0][2:]))
+    # There is no header, so the first line must have a cell for each name.
+    top = min(line for *_, line in candidates)
+    layouts = [
+        one for _, one, line in sorted(candidates, key=lambda one: -one[0][3]) if line == top
+    ]
     unlabelled = [name for name in given if fold(name) != fold(raw.label if raw else known[0])]
-    for names in (given,) if labelled else (given, unlabelled):
-        if len(names) == len(layout.names):
-            return replace(layout, names=names), int(head[0].startswith("sep="))
+    for names, layout in product((given,) if labelled else (given, unlabelled), layouts):
+        trailing = all(line.rstrip("\r\n")[-1:] in layout.separator for line in head)
+        if 0 <= (extra := len(layout.names) - len(names)) <= trailing:
+            return replace(layout, names=names + [""] * extra), int(head[0].startswith("sep="))
+    count = len(layouts[0].names)
     source = "data.columns" if dialect.columns else f"the {dialect.format} format"
-    hint = " Is it a file without labels?" if len(layout.names) == len(unlabelled) else ""
-    raise UserError(f"row 1 has {len(layout.names)} cell(s), but {source} has {len(given)}.{hint}")
+    hint = " Is it a file without labels?" if count == len(unlabelled) else ""
+    raise UserError(f"row 1 has {count} cell(s), but {source} has {len(given)}.{hint}")
 
 
 def read_movielens(ratings: File, labelled: bool) -> Iterator[Piece]:

@@ -53,6 +53,7 @@ _DATE_FORMATS = [
 # The exponent needs its plus sign, or hexadecimal ids such as 12345e10 would match.
 _WHOLE_FLOAT = r"-?(?:0|[1-9]\d*)\.0+"
 _EXPONENT = r"-?\d(?:\.\d+)?e\+\d+"
+_ACCOUNTED = r"^\((.*)\)$|^(.*\d)-$"  # Negative numbers, such as (7) and 7-.
 _TYPEWRITER = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 _WIDER = {
     pa.null(): pa.string(),
@@ -296,7 +297,7 @@ class Cells:
             return _in_seconds(self.values, pa.timestamp("us"))
         text = self.text()
         text = pc.if_else(missing := matches(text, MISSING), "", text)
-        if (missing | matches(text, rf"{NUMBER}|\d+,\d+")).all():
+        if (missing | matches(text, f"{WITH_POINT}|{WITH_COMMA}")).all():
             numbers = replace(self, spelling=AS_WRITTEN).numbers(decimal)
             largest = np.abs(np.nan_to_num(numbers)).max(initial=1)
             if self.spelling.kind != "time":
@@ -366,7 +367,7 @@ def bare_numbers(text: pa.Array, unit: str = "") -> pa.Array:
     text = _mapped(text, matches(text, "|".join(BOOLEANS)), _word)
     for pattern, replacement in (
         (rf" ?\p{{Sc}} ?|(\d) ?(%|{re.escape(unit) or '%'})$", r"\1"),
-        (r"^\((.*)\)$|^(.*\d)-$", r"-\1\2"),
+        (_ACCOUNTED, r"-\1\2"),
         (r"[\x{202f}\x{2009}\x{2019}]", " "),
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)
@@ -374,9 +375,9 @@ def bare_numbers(text: pa.Array, unit: str = "") -> pa.Array:
 
 
 def shown_decimal_mark(columns: Iterable[Cells]) -> str | None:
-    """The mark on which a table's columns of numbers agree, if any of them has a comma."""
+    """The mark on which a table's columns of numbers agree, if any has a comma or two points."""
     texts = [cells.text() for cells in columns if "string" in str(cells.values.type)]
-    if not any(pc.match_substring(text, ",").true_count for text in texts):
+    if not any(pc.match_substring_regex(text, r",|\..*\.").true_count for text in texts):
         return None
     marks = {_decimal_mark(bare_numbers(text)) for text in texts} - {None}
     return marks.pop() if len(marks) == 1 else None
@@ -433,9 +434,10 @@ def _word(token: str) -> str | None:
 
 
 def _number_token(token: str) -> str:
+    signed = re.sub(_ACCOUNTED, r"-\1\2", token)
     for pattern, thousands in ((WITH_POINT, "[,' ]"), (WITH_COMMA, "[.' ]")):
-        if re.fullmatch(rf"(?i)(?!.*e[+-]?\d{{3}})(?:{pattern})", token):
-            return format(Decimal(re.sub(thousands, "", token).replace(",", ".")).normalize(), "f")
+        if re.fullmatch(rf"(?i)(?!.*e[+-]?\d{{3}})(?:{pattern})", signed):
+            return format(Decimal(re.sub(thousands, "", signed).replace(",", ".")).normalize(), "f")
     return "" if re.fullmatch(MISSING, token, re.IGNORECASE) else token
 
 

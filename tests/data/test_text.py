@@ -57,7 +57,7 @@ def test_a_file_without_a_header_takes_the_given_names(prepared, write, log):
     header, rows = log.split("\n", 1)
     data = prepared(write("bare.csv", rows), columns=tuple(header.split(",")))
     assert data.fingerprint == prepared(write("log.csv", log)).fingerprint
-    for text in (log, rows, re.sub(r"(?m)^\d,", "", rows)):
+    for text in (log, rows, rows.replace("\n", ",\n"), re.sub(r"(?m)^\d,", "", rows)):
         (block,) = encode_files(str(write("new.csv", text)), data.encoder, labelled=False)
         assert len(block) == 200 and block.ids.all()
     with pytest.raises(UserError, match=r"data\.columns"):
