@@ -42,7 +42,10 @@ ID = (
 TAGS = r".*(tag|genre|cate|topic|keyword).*"
 HISTORY = r".*(ids|list|hist|seq|recent|viewed|clicked|seen|past).*"
 EVENT_TIME = r"((event|request|impression|log)_?)?(time|time_?stamp|ts|date|datetime|dt|day)(_ms)?"
-_TIME = r".*(time|timestamp|date|datetime)(_.*)?|(.*_)?(ts|at|dt|ds|day|hour|epoch)(_ms|_utc)?"
+_TIME = (
+    r".*(time|timestamp|date|datetime)(_.*)?|(.*_)?(ts|at|dt|ds|day|hour|epoch)(_ms|_utc)?"
+    r"|(.*_)?(sign_?up|created|updated|joined|published|released)"
+)
 _AMOUNT = (
     r"(.*_)?(count|cnt|num|amount|total|sum|price|cost|spend|revenue|income|age|qty|quantity"
     r"|duration|length|ms|seconds|secs|minutes|days|cents|views|clicks|visits|impressions|orders"

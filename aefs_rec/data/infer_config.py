@@ -221,6 +221,8 @@ def _objection(field: FieldConfig, column: Column) -> str | None:
     """Why a column that nobody asked for should be left out."""
     if column.tally.distinct == 1 and not column.share(rules.ROUNDED):
         return "is constant"
+    if column.present < 0.5 and column.tally.counts.max() == column.tally.total - 1:
+        return "has a value in one row only"
     if column.has_clock:
         return "holds times, which later rows will not repeat"
     if field.kind == "multi":

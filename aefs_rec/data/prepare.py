@@ -155,10 +155,13 @@ def _classes(batch: pa.RecordBatch) -> NDArray[np.int64]:
 class _Repeats:
     """Finds files that hold the same rows, in any order and format, on a sample of row hashes."""
 
-    def __init__(self, sources: Collection[Source]) -> None:
+    def __init__(self, sources: Collection[Source], encoder: Encoder) -> None:
         self._paths = [path for source in sources for path in source.rows]
         self._ends = np.cumsum([rows for source in sources for rows in source.rows.values()])
-        self._timed = len(sources) == 1  # Given splits are read without their times.
+        # Copies may lie in `key=value` folders. And given splits are read without their times.
+        keys = {key for source in sources for file in source.files for key in file.partitions}
+        self._own = [one.name not in keys for one in encoder.schema.fields if one.kind != "multi"]
+        self._timed = len(sources) == 1 and encoder.recipe.time not in (None, *keys)
         self._parts: list[NDArray[np.int64]] = []
 
     def add(self, first_row: int, batch: pa.RecordBatch, block: Block) -> None:
@@ -166,9 +169,8 @@ class _Repeats:
             return
         lists = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
         keys = np.diff(lists[block.list_offsets])
-        timed = self._timed and "time" in batch.schema.names
-        times = [batch["time"].to_numpy().view(np.uint64)] if timed else []
-        for column in (*block.ids.T, *block.values.view(np.uint32).T, *times):
+        times = [batch["time"].to_numpy().view(np.uint64)] if self._timed else []
+        for column in (*block.ids.T[self._own], *block.values.view(np.uint32).T, *times):
             keys = keys * GOLDEN + column.astype(np.uint64)
         keys = mix(keys)
         rows = np.flatnonzero(keys < 2.0**64 * _COMPARED_ROWS / self._ends[-1])
@@ -307,7 +309,7 @@ def build(
     encoder.save(folder)
 
     _log.info("Encoding and shuffling %s rows", f"{splitter.rows:,}")
-    record, repeats = record_type(encoder), _Repeats(sources.values())
+    record, repeats = record_type(encoder), _Repeats(sources.values(), encoder)
     outputs = {split: _Output(RowStore(folder / split, record)) for split in SPLITS}
 
     def deal(spill: _Spilled) -> tuple[list[Block], NDArray[np.int64]]:

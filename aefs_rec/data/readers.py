@@ -294,17 +294,18 @@ def _find_header(
     for separator in filter(None, (dialect.separator, ",", "\t", ";", "|")):
         mark = _mark(separator)
         marked = (line.replace(separator, mark) for line in head)
-        rows, widest = csv.reader(marked, delimiter=mark, skipinitialspace=True), 0
+        rows, widest, found = csv.reader(marked, delimiter=mark, skipinitialspace=True), 0, 0
         with suppress(csv.Error):  # A huge cell, and so the rows have begun.
             for names in ([cell.strip() for cell in row] for row in rows):
-                # The lines of a title have fewer cells than the header below them.
-                if (width := sum(map(bool, names))) > widest and names[0] != "sep=":
+                # A line of the title may have a known name too, but it has fewer cells.
+                if (width := sum(map(bool, names))) > widest * bool(found) and names[0] != "sep=":
                     spaced = head[rows.line_num - 1].count(f"{separator} ") >= len(names) - 1 > 0
-                    found = len(wanted & set(map(fold, names)))
+                    own = len(wanted & set(map(fold, names)))
                     as_set = separator == dialect.separator and width > 1
-                    rank = found, bool(found or not widest), as_set, len(names)
-                    layout, widest = _Layout(separator, names, labelled, spaced), width
+                    rank = own, bool(own or not widest), as_set, len(names)
+                    layout = _Layout(separator, names, labelled, spaced)
                     candidates.append((rank, layout, rows.line_num))
+                    widest, found = width if own or not found else widest, found or own
     if not candidates:
         raise UserError("it has no header." if "".join(head).strip() else "the file is empty.")
     (found, *_), layout, last = max(candidates, key=lambda candidate: candidate[0])

@@ -115,9 +115,18 @@ def test_files_that_repeat_each_other_are_refused(prepared, save, second):
         prepared(first, test_path=str(other))
 
 
+def test_snapshots_of_one_table_are_refused(prepared, save, tmp_path):
+    for day in (1, 2, 3):
+        save(clicks()[: 1000 * day], f"log/saved=2024-01-0{day}/0.parquet")
+    with pytest.raises(UserError, match="repeats rows of"):
+        prepared(tmp_path / "log")
+
+
 def test_rows_that_are_equal_by_nature_are_kept(prepared, save):
     for seed in range(3):
-        folder = save(clicks(seed=seed).drop(columns="price"), f"log/{seed}.parquet").parent
+        folder = save(
+            clicks(seed=seed).drop(columns="price"), f"log/part={seed}/0.parquet"
+        ).parents[1]
     assert sum(prepared(folder).rows.values()) == 3 * ROWS
 
 

@@ -22,6 +22,7 @@ SAVED_AS = {
     "other Unicode": lambda text: text.replace("ão ", "a\u0303o\u00a0"),
     "index column": lambda text: re.sub(r"(?m)^(?=\d)", "5,", "," + text),
     "title": lambda text: 'Clicks by label, for 5" screens\nlabel,yes\n\n' + text,
+    "wide title": lambda text: "Sales,by,city,and,user,2024\n" + text,
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "trailing separator": lambda text: text.replace("\n", ",\n"),
 }
