@@ -16,11 +16,9 @@ from sklearn.metrics import roc_auc_score
 from aefs_rec import Predictor
 from aefs_rec.embedding.layout import InitialRows
 from aefs_rec.errors import UserError
-from aefs_rec.serving.bundle import BundleError, Table, TableLayout, seal, write_table
+from aefs_rec.serving.bundle import VERSION, BundleError, Table, TableLayout, seal, write_table
 from tests import shop
 from tests.harness import aefs
-
-VERSION_1 = Path(__file__).parent / "version-1"
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 0), ("float16", 2e-3), ("int8", 1 / 60)])
@@ -147,8 +145,11 @@ def test_a_run_without_its_data_is_exported_with_a_warning_if_that_matters(files
     assert (done.returncode, "data cannot be read. gone.parquet" in done.stderr) == (2, True)
 
 
-def test_a_version_1_bundle_gives_its_recorded_answers_without_torchrec():
-    """Never export this bundle again: users hold ones like it."""
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_stored_bundle_gives_its_recorded_answers_without_torchrec(version):
+    """Never export these bundles again: users hold ones like them."""
+    stored = Path(__file__).with_name(f"version-{version}")
+    assert json.loads((stored / "bundle.json").read_text())["version"] == version
     script = """if True:
         import json, sys
         sys.modules.update(torchrec=None, fbgemm_gpu=None)
@@ -156,8 +157,8 @@ def test_a_version_1_bundle_gives_its_recorded_answers_without_torchrec():
         predictor, rows = Predictor(sys.argv[1]), json.load(sys.stdin)
         print(json.dumps([predictor.predict(rows).tolist(), predictor.recommend(7, 3).to_pydict()]))
     """
-    recorded = json.loads(VERSION_1.with_suffix(".json").read_text())
-    command = [sys.executable, "-c", script, VERSION_1]
+    recorded = json.loads(stored.with_suffix(".json").read_text())
+    command = [sys.executable, "-c", script, stored]
     printed = subprocess.check_output(command, input=json.dumps(recorded["rows"]), text=True)
     scores, best = json.loads(printed)
     assert scores == pytest.approx(recorded["scores"], abs=1e-5)

@@ -1,4 +1,4 @@
-"""A run of format version 1, which every release must load. Never make it again to pass a test."""
+"""A run of each format version, which every release must load. Never remake one to pass a test."""
 
 import json
 import os
@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
+import pytest
 
 from aefs_rec.config.run import Config
 from aefs_rec.training.job import load_data, train_on
@@ -13,7 +15,8 @@ from aefs_rec.training.run_folder import FORMAT_VERSION, RunFolder
 from tests import runs
 from tests.harness import aefs, on_ranks
 
-STORED = Path(__file__).parent / "version_1"
+HERE = Path(__file__).parent
+EVERY_VERSION = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
 def train_in(world, folder, config):
@@ -22,8 +25,13 @@ def train_in(world, folder, config):
 
 
 def store_a_run(folder):
-    """How the fixture was made. A new format version gets a new folder."""
+    """How the latest fixture was made. A new format version gets a new folder."""
     runs.write_log(folder)
+    for file in (folder / "train.parquet", folder / "test.parquet"):
+        rows = pq.read_table(file)
+        minutes = np.datetime64("2024-01-01T00:00:00") + 600 * np.arange(len(rows))
+        member = np.where(rows["user"].to_numpy() % 2, "True", "False")
+        pq.write_table(rows.append_column("at", [minutes]).append_column("member", [member]), file)
     data = {"path": "train.parquet", "label": "click", "min_count": 1}
     train = {"batch_size": 50, "max_steps": 30}
     config = Config().updated({"data": data, "model": {"dim": 4, "hidden": [8]}, "train": train})
@@ -35,17 +43,21 @@ def store_a_run(folder):
         (folder / unused).unlink(missing_ok=True)
 
 
-def test_it_gives_the_scores_that_it_gave():
-    assert RunFolder(STORED / "run").identity().format_version == 1
-    (scores,) = on_ranks(1, runs.scores, STORED / "run", STORED / "test.parquet")
-    np.testing.assert_allclose(scores, json.loads((STORED / "scores.json").read_text()), atol=1e-5)
+@EVERY_VERSION
+def test_it_gives_the_scores_that_it_gave(version):
+    stored = HERE / f"version_{version}"
+    assert RunFolder(stored / "run").identity().format_version == version
+    (scores,) = on_ranks(1, runs.scores, stored / "run", stored / "test.parquet")
+    np.testing.assert_allclose(scores, json.loads((stored / "scores.json").read_text()), atol=1e-5)
 
 
-def test_it_trains_on(tmp_path):
-    folder = shutil.copytree(STORED, tmp_path / "copy")
+@EVERY_VERSION
+def test_it_trains_on(version, tmp_path):
+    stored = HERE / f"version_{version}"
+    folder = shutil.copytree(stored, tmp_path / "copy")
     config = RunFolder(folder / "run").config().updated({"train": {"max_steps": 35}})
     (metrics,) = on_ranks(1, train_in, folder, config)
-    earlier = runs.metrics(STORED / "run")["validations"]
+    earlier = runs.metrics(stored / "run")["validations"]
     assert metrics["steps"] == 35
     assert runs.metrics(folder / "run")["validations"][: len(earlier)] == earlier
 
@@ -53,6 +65,6 @@ def test_it_trains_on(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     identity = {"format_version": FORMAT_VERSION + 1, "data_fingerprint": ""}
     (tmp_path / "run.json").write_text(json.dumps(identity))
-    done = aefs("evaluate", tmp_path, STORED / "test.parquet")
+    done = aefs("evaluate", tmp_path, HERE / "version_1/test.parquet")
     assert done.returncode == 2
     assert "Upgrade aefs-rec" in done.stderr
