@@ -38,7 +38,7 @@ def train(config: Config, out: Path | str | None = None) -> dict[str, Any]:
     Uses the default process group if there is one, and leaves the process as it found it.
     """
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    with torch.random.fork_rng(gpus, device_type="cuda"):
+    with torch.random.fork_rng(gpus, device_type="cuda"), torch.enable_grad():
         metrics = run_job(config, out)
     gc.collect()  # TorchRec's reference cycles hold the tables, and our groups' threads
     return metrics

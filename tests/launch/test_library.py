@@ -54,7 +54,7 @@ def assert_usable(world):
 def train_twice(world, log, out):
     assert_usable(world)
     before = process_state()
-    with patch("os.sched_setaffinity", side_effect=AssertionError):
+    with patch("os.sched_setaffinity", side_effect=AssertionError), torch.no_grad():
         results = [train(config(log), out / name) for name in "ab"]
     assert process_state() == before
     assert_usable(world)
