@@ -22,7 +22,8 @@ SYNTHETIC = {
         lengths=(100, 50, 20, 20),
     ),
 }
-NAMES = ("criteo", "movielens", *SYNTHETIC)
+REAL = ("criteo", "movielens", "frappe", "kuairand")
+NAMES = (*REAL, *SYNTHETIC)
 SINGLE_VALUED = ("user", "item", "sex", "age", "occupation", "zip", "year")
 CRITEO = DataConfig(format="criteo")
 MOVIELENS = DataConfig(
@@ -31,6 +32,28 @@ MOVIELENS = DataConfig(
     min_count=1,
     fields=(*map(FieldConfig, SINGLE_VALUED), FieldConfig("genres", kind="multi")),
 )
+FRAPPE_FIELDS = "user item daytime weekday isweekend homework cost weather country city"
+FRAPPE = DataConfig(
+    label="label", min_count=1, fields=tuple(map(FieldConfig, FRAPPE_FIELDS.split()))
+)
+KUAIRAND_SPARSE = """user_id video_id tab user_active_degree is_live_streamer is_video_author
+follow_user_num_range fans_user_num_range friend_user_num_range register_days_range author_id
+video_type upload_type music_id music_type"""
+KUAIRAND_COUNTS = "duration_ms register_days follow_user_num fans_user_num friend_user_num"
+KUAIRAND = DataConfig(
+    label="is_click",
+    fields=(
+        *map(FieldConfig, KUAIRAND_SPARSE.split()),
+        *(FieldConfig(f"onehot_feat{number}") for number in range(18)),
+        *(FieldConfig(name, "dense", transform="quantiles") for name in KUAIRAND_COUNTS.split()),
+        FieldConfig("tag", "multi", separator=","),
+        *(
+            FieldConfig(f"{name}_seq", "multi", table="video_id")
+            for name in ("watch", "long_watch", "like")
+        ),
+    ),
+)
+ALREADY_SPLIT = {"frappe": FRAPPE, "kuairand": KUAIRAND}
 
 
 def real_data(source: Path | None) -> Path | None:
@@ -38,12 +61,15 @@ def real_data(source: Path | None) -> Path | None:
 
 
 def data_config(name: str, source: Path | None) -> DataConfig:
-    """`source`, or AEFS_DATA, holds criteo/train.txt.gz and movielens-1m/joined.parquet."""
+    """`source`, or AEFS_DATA, holds the real sets as docs/accuracy.md lists them."""
     cache = cache_folder(DataConfig())
     if name in SYNTHETIC:
         return SYNTHETIC[name].write(cache, DataConfig())
     if (source := real_data(source)) is None:
         raise SystemExit(f"{name} needs --source, or AEFS_DATA.")
+    if name in ALREADY_SPLIT:
+        train, valid, test = (str(source / name / f"{split}.parquet") for split in SPLITS)
+        return replace(ALREADY_SPLIT[name], path=train, valid_path=valid, test_path=test)
     file, split, config = {
         "criteo": (source / "criteo/train.txt.gz", _split_criteo, CRITEO),
         "movielens": (source / "movielens-1m/joined.parquet", _split_movielens, MOVIELENS),
