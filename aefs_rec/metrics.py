@@ -41,6 +41,21 @@ def entropy(rate: float) -> float:
     return -rate * math.log(rate) - (1 - rate) * math.log1p(-rate)
 
 
+def log_losses(logits: Floats, labels: Floats) -> NDArray[np.float64]:
+    logits = logits.astype(np.float64)
+    return np.logaddexp(0, logits) - labels * logits
+
+
+Z95 = 1.959964
+
+
+def mean_and_margin(values: Floats, weights: Floats | None = None) -> tuple[float, float]:
+    """The mean, and half of its 95% interval."""
+    weights = np.ones(len(values)) if weights is None else weights.astype(np.float64)
+    mean = float(np.average(values, weights=weights))
+    return mean, Z95 * float(np.linalg.norm(weights * (values - mean)) / weights.sum())
+
+
 def measure_quality(
     logits: Floats,
     labels: Floats,
@@ -48,8 +63,7 @@ def measure_quality(
     users: NDArray[np.int64] | None = None,
 ) -> Quality:
     weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    logits = logits.astype(np.float64)
-    logloss = float(np.average(np.logaddexp(0, logits) - labels * logits, weights=weights))
+    logloss = float(np.average(log_losses(logits, labels), weights=weights))
     rate = float(np.average(labels, weights=weights))
     return Quality(
         rows=len(labels),

@@ -22,6 +22,7 @@ from aefs_rec.text import printable, titled
 
 logger = logging.getLogger(__name__)
 
+MOST_GROUPS = 10_000
 Backbones = Annotated[tuple[str, ...], tyro.conf.arg(name="model.backbone", metavar="CLASS")]
 
 
@@ -83,27 +84,64 @@ def open_model(flags: ModelFlags, sharded: bool = True, catalogue: bool = False)
 class EvaluateFlags(ScoringFlags, kw_only=True):
     """Measure a model on labelled rows."""
 
+    importance: bool = False
+    """Add the loss that each field's absence adds."""
+    importance_rows: int = 100_000
+    """Importance is measured on a random sample of this many rows."""
+    by: Annotated[str | None, tyro.conf.arg(metavar="COLUMN")] = None
+    """Add the metrics for each value of this column of the file."""
+    groups: int | None = None
+    """The most values or ranges of that column. Without it, 50 values or 10 ranges."""
+    calibration: bool = False
+    """Add the calibration curve, as --importance, --by and --plot do too."""
+    plot: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """Draw these into a .png, .svg or .pdf file."""
     json: bool = False
     """Print JSON."""
+
+    def check(self) -> None:
+        if self.importance_rows < 2:
+            raise UserError("--importance-rows must be at least 2.")
+        if self.groups is not None and not (self.by and 1 <= self.groups <= MOST_GROUPS):
+            raise UserError(f"--groups needs --by, and runs from 1 to {MOST_GROUPS:,}.")
+        if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise UserError(f"--plot must end in .png, .svg or .pdf, and {self.plot} does not.")
 
 
 def evaluate_command(arguments: list[str]) -> None:
     flags = parse("evaluate", EvaluateFlags, arguments)
-    from aefs_rec.data.source import encode_files
+    flags.check()
+    from aefs_rec.data.files import check_not_input
+    from aefs_rec.data.source import encode_and_keep
+    from aefs_rec.diagnosis.report import diagnose
     from aefs_rec.metrics import UnknownCounter
 
+    if flags.plot:
+        check_not_input(flags.plot, flags.data)
     with open_model(flags) as model:
-        counter = UnknownCounter(model.encoder)
-        blocks = encode_files(flags.data, model.encoder, labelled=True, **flags.reading)
-        quality, selection = model.scorer.evaluate(map(counter.count, blocks))
+        counter, keep = UnknownCounter(model.encoder), [flags.by] if flags.by else []
+        read = encode_and_keep(flags.data, model.encoder, keep, True, **flags.reading)
+        rows, found = ((counter.count(block), kept) for block, kept in read), None
+        if flags.importance or flags.by or flags.calibration or flags.plot:
+            sampled = flags.importance_rows if flags.importance else None
+            scored, found = diagnose(model.scorer.score, model.encoder, rows, sampled, flags.groups)
+            quality, selection = scored.quality(), scored.selection(model.encoder.schema.names)
+        else:
+            quality, selection = model.scorer.evaluate(block for block, _ in rows)
     if not is_first_rank():
         return
     figures, unknown = msgspec.to_builtins(quality), counter.against(model.unknown)
     if flags.json:
-        print(msgspec.json.encode(figures | {"selection": selection, "unknown": unknown}).decode())
+        figures |= {"selection": selection, "unknown": unknown} | msgspec.to_builtins(found or {})
+        print(msgspec.json.encode(figures).decode())
     else:
         print(f"{quality_line(figures)}\n{titled({'Unknown': unknown_text(unknown)})}")
+        print(f"\n{found.text()}\n" if found else "", end="")
     name_jumps(unknown, "these")
+    if found and flags.plot:
+        from aefs_rec.diagnosis.plot import plot
+
+        plot(found, quality, flags.plot)
 
 
 class PredictFlags(ScoringFlags, kw_only=True):
@@ -130,7 +168,7 @@ def predict_command(arguments: list[str]) -> None:
         check_not_labelled(flags.out, model.encoder)
         counter, names = UnknownCounter(model.encoder), model.encoder.schema.names
         score = partial(model.scorer.score, explain=True) if flags.explain else model.scorer.score
-        rows = encode_and_keep(flags.data, model.encoder, flags.keep, **flags.reading)
+        rows = encode_and_keep(flags.data, model.encoder, flags.keep, False, **flags.reading)
         tables = (score(counter.count(block)).table(names, kept) for block, kept in rows if block)
         if not is_first_rank():
             deque(tables, maxlen=0)

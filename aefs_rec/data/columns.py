@@ -376,7 +376,7 @@ class Sample:
             for side in np.flatnonzero(np.bincount(classes) > most):
                 limits[side] = min(limits[side], np.partition(keys[classes == side], most)[most])
             keep = keys < limits[classes]
-            added = pa.table([*map(_as_text, names, table.filter(keep[before:]).columns)], names)
+            added = pa.table([*map(as_text, names, table.filter(keep[before:]).columns)], names)
             text = pa.concat_tables([text.filter(keep[:before]), added]).combine_chunks()
             keys, labels, weights = keys[keep], labels[keep], 1 / limits[classes[keep]]
         columns = {n: Column(n, rules.whole(text[n]), tallies.get(n), config) for n in names}
@@ -407,14 +407,14 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
             continue
         saved_index = name.startswith(("__index_level_", "Unnamed: "))
         may_be_field = not (listed or saved_index or among(name, config.ignore))
-        if may_be_field or Column(name, _as_text(name, column), None, config).holds_times:
+        if may_be_field or Column(name, as_text(name, column), None, config).holds_times:
             names.append(name)
     return list(dict.fromkeys(names)), nested
 
 
-def _as_text(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def as_text(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if rules.is_list(column.type):
-        joined = join_lists(rules.whole(column), _as_text(name, pc.list_flatten(column)), _TYPED)
+        joined = join_lists(rules.whole(column), as_text(name, pc.list_flatten(column)), _TYPED)
         return pc.utf8_replace_slice(joined, 0, 0, _TYPED)
     cells = Cells.of(name, column, Spelling("duration"))
     if pa.types.is_duration(column.type):

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, zip_longest
 from typing import Self, TypeVar, get_args
 
@@ -167,7 +166,20 @@ class Source:
         self, recipe: Recipe, purpose: Purpose, then: Callable[[pa.RecordBatch], R]
     ) -> Iterator[R]:
         """Apply `then` to each clean batch."""
+        return self.clean_and_keep(recipe, purpose, (), lambda batch, _: then(batch))
+
+    def clean_and_keep(
+        self,
+        recipe: Recipe,
+        purpose: Purpose,
+        keep: Sequence[str],
+        then: Callable[[pa.RecordBatch, pa.Table], R],
+    ) -> Iterator[R]:
+        """`then` also gets the columns in `keep`, as the file has them."""
         seen: set[int] = set()
+
+        def select(names: Sequence[str]) -> dict[str, int]:
+            return find_columns(names, keep) | recipe.find(names, purpose)
 
         def work(table: pa.Table) -> R:
             batch = recipe.clean(table, purpose)
@@ -177,9 +189,9 @@ class Source:
                     f"column {recipe.label!r} holds both -1 and 0, here or with the other files. "
                     "If both are negative, set data.label_threshold = 0."
                 )
-            return then(batch)
+            kept = find_columns(table.column_names, keep)
+            return then(batch, pa.table({name: table[at] for name, at in kept.items()}))
 
-        select = partial(recipe.find, purpose=purpose)
         return self.map(work, labelled=purpose != "predict", select=select)
 
     def _runs(self, labelled: bool, select: Select | None) -> Iterator[list[_Part]]:
@@ -261,28 +273,33 @@ def encode_files(
     encoding: str | None = None,
 ) -> Iterator[Block]:
     """Every row at `path`, in order. Unless `labelled`, any label column is left unread."""
-    source = _source(path, encoder, format, encoding)
-    if labelled and len(source.by_split()) > 1:
-        raise UserError(f"{path} holds both training and held-out files. Name those to measure on.")
-    return source.clean(encoder.recipe, "evaluate" if labelled else "predict", encoder.encode_clean)
+    return (block for block, _ in encode_and_keep(path, encoder, (), labelled, format, encoding))
 
 
 def encode_and_keep(
-    path: str, encoder: Encoder, keep: Sequence[str], format: Format | None, encoding: str | None
+    path: str,
+    encoder: Encoder,
+    keep: Sequence[str],
+    labelled: bool,
+    format: Format | None = None,
+    encoding: str | None = None,
 ) -> Iterator[tuple[Block, pa.Table]]:
-    """Unlabelled blocks, each with the columns in `keep` as the file has them."""
+    """`encode_files`, each block with the columns in `keep` as the file has them."""
+    source = scoring_source(path, encoder.recipe, format, encoding)
+    if labelled and len(source.by_split()) > 1:
+        raise UserError(f"{path} holds both training and held-out files. Name those to measure on.")
 
-    def select(names: Sequence[str]) -> dict[str, int]:
-        return find_columns(names, keep) | encoder.recipe.find(names, "predict")
+    def encode(batch: pa.RecordBatch, kept: pa.Table) -> tuple[Block, pa.Table]:
+        return encoder.encode_clean(batch), kept
 
-    def work(table: pa.Table) -> tuple[Block, pa.Table]:
-        kept = {name: table[at] for name, at in find_columns(table.column_names, keep).items()}
-        return encoder.encode(table), pa.table(kept)
-
-    return _source(path, encoder, format, encoding).map(work, labelled=False, select=select)
+    return source.clean_and_keep(
+        encoder.recipe, "evaluate" if labelled else "predict", keep, encode
+    )
 
 
-def _source(path: str, encoder: Encoder, format: Format | None, encoding: str | None) -> Source:
-    own = encoder.recipe.dialect
+def scoring_source(
+    path: str, recipe: Recipe, format: Format | None, encoding: str | None
+) -> Source:
+    own = recipe.dialect
     dialect = replace(own, format=format or own.format, encoding=encoding or own.encoding)
-    return Source.at(path, dialect, encoder.recipe.columns)
+    return Source.at(path, dialect, recipe.columns)

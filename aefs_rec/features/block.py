@@ -1,7 +1,7 @@
 """Encoded rows: what the reader yields and a batch is made from."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
@@ -124,5 +124,6 @@ def assemble(schema: Schema, rows: int, parts: Iterable[tuple[Schema, Block]]) -
 
 
 def concatenate(blocks: Sequence[Block]) -> Block:
-    """Without labels, weights and users."""
-    return Block(*(np.concatenate([getattr(block, name) for block in blocks]) for name in FEATURES))
+    """With the labels, weights and users, where the first block has them."""
+    names = [one.name for one in fields(Block) if getattr(blocks[0], one.name) is not None]
+    return Block(**{n: np.concatenate([getattr(block, n) for block in blocks]) for n in names})

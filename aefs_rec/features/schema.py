@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from itertools import compress
 from typing import Self
 
 from msgspec import Struct
@@ -48,6 +49,9 @@ class Schema(Struct, frozen=True):
     @property
     def names(self) -> list[str]:
         return [field.name for field in self.fields]
+
+    def subset(self, mask: Iterable[bool]) -> Self:
+        return type(self)(tuple(compress(self.fields, mask)))
 
     def count(self, kind: Kind) -> int:
         return sum(field.kind == kind for field in self.fields)
