@@ -113,8 +113,8 @@ class Job:
         until(lambda: not any(rank.is_alive() for rank in chosen), timeout)
         return [rank.exitcode for rank in chosen]
 
-    def log(self, rank=0):
-        file = Path(self._folder.name, str(rank), "err")
+    def log(self, rank=0, stream="err"):
+        file = Path(self._folder.name, str(rank), stream)
         return file.read_text() if file.exists() else ""
 
 

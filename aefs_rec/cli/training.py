@@ -60,7 +60,6 @@ def train_command(arguments: list[str]) -> None:
             name_jumps(metrics["unknown"][split], rows)
 
 
-HARDLY_VARIES = 0.1
 QUALITY_NAMES = {
     "auc": "AUC",
     "logloss": "log loss",
@@ -99,6 +98,8 @@ def name_jumps(unknown: dict[str, Any], rows: str) -> None:
 
 
 def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
+    from aefs_rec.diagnosis.closing import closing_lines
+
     cost, data, rates = metrics["cost"], metrics["data"], metrics["selection"]["rates"]
     lines = {
         "Test": quality_line(metrics["test"]),
@@ -120,7 +121,7 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
         lines["Data"] = f"synthetic; the best possible test AUC is {data['best_possible_auc']:.4f}"
     if cost["delta_el"] > 0:
         lines["Selected"] = rates_text(rates)
-        lines["Variation"] = _variation(metrics["selection"], model)
+    lines |= closing_lines(metrics, model.method)
     if shift := metrics["shift"]:
         lines["Shift"] = (
             f"{shift['applied']:+.3f} on every logit, shrunk from the {shift['fitted']:+.3f} ± "
@@ -128,20 +129,3 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
         )
     lines |= {"Unknown": f"test {unknown_text(metrics['unknown']['test'])}", "Run": metrics["run"]}
     return "\n".join([titled(lines), *(titled({"Warning": one}) for one in metrics["warnings"])])
-
-
-def _variation(selection: dict[str, Any], model: ModelConfig) -> str:
-    text = f"{selection['variation']:.0%} of the selections depart from one fixed set of fields."
-    if selection["variation"] >= HARDLY_VARIES:
-        return text
-    if model.method != "static":
-        text += " The selection hardly varies, so --model.method static should do as well."
-    if names := ", ".join(selection["unused"]):
-        if model.fills:
-            text += (
-                f" These columns need no main table: {names}. They still count through their "
-                "auxiliary rows; --model.method static --model.fill false measures dropping them."
-            )
-        else:
-            text += f" These columns could simply be dropped: {names}."
-    return text

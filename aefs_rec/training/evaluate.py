@@ -105,8 +105,32 @@ def validation_imbalance(data: Prepared) -> float:
     return user_imbalance(*apart)
 
 
-class TrainedRun:
-    """A run's best model, sharded over this job's ranks. Every method is collective."""
+class ShardedScorer:
+    """A `Scorer` for a model whose tables are sharded. Every method is collective."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+
+    def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
+        """Every rank passes all the rows."""
+        return evaluate(self.pipeline, self._shares(blocks))
+
+    def score(self, block: Block) -> Scores:
+        """Every rank passes all the rows, and gets all their logits."""
+        parts = []
+        for scored in self.pipeline.score(self._shares([block])):
+            mask = None if scored.choice.mask is None else scored.choice.mask.cpu().numpy()
+            parts += self.pipeline.world.gather(Scores(scored.logits.cpu().numpy(), mask))
+        return join(parts) if parts else Scores(np.empty(0, np.float32))
+
+    def _shares(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        rank, size = self.pipeline.world.rank, self.pipeline.world.size
+        for block in in_slices(blocks, SCORING_ROWS * size):
+            yield block.slice(len(block) * rank // size, len(block) * (rank + 1) // size)
+
+
+class TrainedRun(ShardedScorer):
+    """A run's best model, sharded over this job's ranks."""
 
     def __init__(self, folder: RunFolder, world: World) -> None:
         # Scoring needs no optimizer state, and SGD has none. It is in float32, as a bundle's is.
@@ -114,7 +138,7 @@ class TrainedRun:
         config = folder.config().updated({"train": scoring})
         best = world.on_first(folder.best_model)
         self.encoder, self.unknown = folder.encoder(), folder.identity().unknown
-        self.pipeline = Pipeline(self.encoder.schema, config, world)
+        super().__init__(Pipeline(self.encoder.schema, config, world))
         world.on_each(lambda: best.read(self.pipeline.model_state()))
 
     @property
@@ -124,22 +148,6 @@ class TrainedRun:
 
     def close(self) -> None:
         self.pipeline.close()
-
-    def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
-        """Every rank passes all the rows."""
-        return evaluate(self.pipeline, self._shares(blocks))
-
-    def score(self, block: Block) -> Scores:
-        """Every rank passes all the rows, and gets all their logits."""
-        logits = [np.empty(0, np.float32)]
-        for scored in self.pipeline.score(self._shares([block])):
-            logits += self.pipeline.world.gather(scored.logits.cpu().numpy())
-        return Scores(np.concatenate(logits))
-
-    def _shares(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        rank, size = self.pipeline.world.rank, self.pipeline.world.size
-        for block in in_slices(blocks, SCORING_ROWS * size):
-            yield block.slice(len(block) * rank // size, len(block) * (rank + 1) // size)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import msgspec
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.diagnosis.closing import closing_figures
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer
 from aefs_rec.distributed.process import TERMINATED, on_sigterm
 from aefs_rec.embedding.lookup import Batch
@@ -28,7 +29,13 @@ from aefs_rec.metrics import (
 from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.training.checkpoint import Checkpoints
-from aefs_rec.training.evaluate import evaluate, held_out_unknown, validate, validation_imbalance
+from aefs_rec.training.evaluate import (
+    ShardedScorer,
+    evaluate,
+    held_out_unknown,
+    validate,
+    validation_imbalance,
+)
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import Monitor, Progress, measure_footprints, traced
 from aefs_rec.training.run_folder import RunFolder
@@ -237,6 +244,7 @@ class Trainer:
             "memory": measure_footprints(pipeline),
             "selection": selection,
             "validations": progress.validations,
+            **closing_figures(ShardedScorer(pipeline).score, self.data, selection),
         }
 
 

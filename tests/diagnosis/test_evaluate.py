@@ -25,16 +25,19 @@ def log(rows, seed):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     log(20_000, 0).to_parquet(folder / "train.parquet")
+    log(40_000, 2).to_parquet(folder / "held.parquet")  # With a tenth of these it could not tell.
     new = log(3000, 1).sort_values("strong")
-    new.assign(note=np.where(new.strong < 2, "$a^$\x1b[2J", "b")).to_csv(folder / "new.csv")
-    train(folder, "run", 0.4)
+    new.assign(note=np.where(new.strong < 2, "$a_$\x1b[2J", "b")).to_csv(folder / "new.csv")
+    train(folder, "run", "strong", "weak")
     assert aefs("export", folder / "run", "--out", folder / "bundle").returncode == 0
     return folder
 
 
-def train(folder, name, keep):
-    flags = ["--data.path", folder / "train.parquet", "--data.label", "click", "--model.keep", keep]
+def train(folder, name, *selected):
+    flags = ["--data.path", folder / "train.parquet", "--data.label", "click"]
+    flags += ["--model.keep", len(selected) / len(FIELDS), "--model.pinned", *selected]
     flags += ["--model.method", "static", "--train.batch-size", 256, "--train.epochs", 2]
+    flags += ["--data.valid-path", folder / "held.parquet", "--train.validations-per-epoch", 1]
     done = aefs("train", *flags, "--out", folder / name)
     assert done.returncode == 0, done.stderr
     return " ".join(done.stdout.split())
@@ -63,8 +66,8 @@ def test_tables_and_a_plot_show_any_value_as_text(folder):
     flags = ["--importance", "--by", "note", "--plot", folder / "why.svg"]
     done = aefs("evaluate", folder / "bundle", folder / "new.csv", *flags)
     assert (done.returncode, done.stderr) == (0, "")
-    assert r"$a^$\x1b[2J" in done.stdout and "Log loss added" in done.stdout
-    assert r"$a^$\x1b[2J" in (folder / "why.svg").read_text()
+    assert r"$a_$\x1b[2J" in done.stdout and "Log loss added" in done.stdout
+    assert r"$a_$\x1b[2J" in (folder / "why.svg").read_text()
 
 
 def test_mistakes_are_named(folder):
@@ -78,8 +81,8 @@ def test_mistakes_are_named(folder):
 
 
 def test_a_run_advises_dropping_only_the_fields_that_it_can_do_without(folder):
-    assert "so these columns can be dropped" in train(folder, "run", 0.4)
+    assert "so these columns can be dropped" in train(folder, "run", "strong", "weak")
     # The weak field is never selected, but it counts through its auxiliary row.
-    assert "so the model uses some" in train(folder, "one", 0.2)
+    assert "so the model uses some" in train(folder, "one", "strong")
     measured = json.loads((folder / "one/metrics.json").read_text())["without_unused"]
-    assert "weak" in measured["fields"] and measured["rows"] == 2000
+    assert "weak" in measured["fields"] and measured["rows"] == 40_000
