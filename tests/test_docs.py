@@ -92,6 +92,8 @@ def workplace(tmp_path_factory):
     log(0).to_parquet(folder / "logs/part.parquet")
     log(1).to_parquet(folder / "day2.parquet")
     log(2).assign(request_id=range(800)).to_parquet(folder / "new.parquet")
+    log(3, 5)[["user"]].to_csv(folder / "users.csv", index=False)
+    log(3, 20)[["item", "price"]].to_csv(folder / "offers.csv", index=False)
     for name in ("clicks.toml", "day1.toml"):
         (folder / name).write_text(CONFIG)
     apart(type_commands, folder, ["aefs train --config clicks.toml --out RUN"])

@@ -1,7 +1,7 @@
 """The commands that take a model: `aefs evaluate`, `predict`, `recommend` and `export`."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,9 +33,7 @@ class ModelFlags(msgspec.Struct, kw_only=True):
     """Your own backbone, as it was named for training. No other class is imported."""
 
 
-class ScoringFlags(ModelFlags, kw_only=True):
-    data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
-    """File, folder or glob."""
+class ReadingFlags(ModelFlags, kw_only=True):
     format: Format | None = None
     """Without it, the extension's or else the training data's."""
     encoding: str | None = None
@@ -44,6 +42,11 @@ class ScoringFlags(ModelFlags, kw_only=True):
     @property
     def reading(self) -> dict[str, Any]:
         return {"format": self.format, "encoding": self.encoding}
+
+
+class ScoringFlags(ReadingFlags, kw_only=True):
+    data: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
+    """File, folder or glob."""
 
 
 def check_run(path: Path, wanted: str = "a run folder or a bundle") -> None:
@@ -161,7 +164,7 @@ def predict_command(arguments: list[str]) -> None:
     from aefs_rec.data.source import encode_and_keep
     from aefs_rec.metrics import UnknownCounter
 
-    check_destination(flags.out, flags.data, flags.model)
+    check_destination(flags.out, flags.model, flags.data)
     if flags.explain and not is_first_rank():
         return
     with open_model(flags, sharded=not flags.explain) as model:
@@ -179,40 +182,90 @@ def predict_command(arguments: list[str]) -> None:
     name_jumps(unknown, "these")
 
 
-class RecommendFlags(ModelFlags, kw_only=True):
-    """List the best items for a user, with their scores. A bundle is faster than a run folder."""
+class RecommendFlags(ReadingFlags, kw_only=True):
+    """List the best items for users, with their scores. A bundle is faster than a run folder."""
 
-    user: str
-    """The user's id."""
+    user: str | None = None
+    """One user's id."""
+    users: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """Rows with the model's user column. Other columns of the model replace the stored values."""
+    candidates: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """Rows with the model's item column: the items to rank. With the user column, each user's."""
+    out: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
+    """A .parquet or .csv file for the columns `user`, `rank`, `item` and `score`."""
     top: int = 10
-    """How many items."""
+    """How many items for each user."""
     features: Annotated[tuple[str, ...], tyro.conf.arg(metavar="COLUMN=VALUE ...")] = ()
     """Values in place of the stored ones, such as age=25."""
     include_seen: bool = False
     """Also list the items of the user's training rows."""
+    exact: bool = False
+    """Score every item of a large catalogue, in place of a shortlist."""
     json: bool = False
     """Print JSON."""
+
+    def check(self) -> None:
+        if (self.user is None) == (self.users is None):
+            raise UserError("Give either --user ID or --users FILE.")
+        if self.users is not None and not self.out:
+            raise UserError("--users needs --out, a .parquet or .csv file.")
+        if self.out and self.json:
+            raise UserError("--json prints one user's items: leave out either it or --out.")
+        if odd := [feature for feature in self.features if "=" not in feature]:
+            raise UserError(f"--features takes COLUMN=VALUE, and {odd[0]!r} has no '='.")
 
 
 def recommend_command(arguments: list[str]) -> None:
     flags = parse("recommend", RecommendFlags, arguments)
-    if odd := [feature for feature in flags.features if "=" not in feature]:
-        raise UserError(f"--features takes COLUMN=VALUE, and {odd[0]!r} has no '='.")
+    flags.check()
     if not is_first_rank():
         return
-    features = dict(feature.split("=", 1) for feature in flags.features)
+    from tqdm import tqdm
+
+    from aefs_rec.data.scores import check_destination, check_not_labelled, write_scores
+    from aefs_rec.data.source import map_listed
+    from aefs_rec.serving.recommend import Candidates, Ranking
+
+    if flags.out:
+        check_destination(flags.out, flags.model, flags.users, flags.candidates)
     with open_model(flags, sharded=False, catalogue=True) as predictor:
-        options = {"features": features, "include_seen": flags.include_seen}
-        best = predictor.recommend(flags.user, flags.top, **options).to_pylist()
-    if not predictor.knows(flags.user):
-        logger.warning("User %r has no training rows: these are for a new user.", flags.user)
-    if len(best) < flags.top:
-        logger.warning("There are only %d items to recommend.", len(best))
-    if flags.json:
-        print(msgspec.json.encode(best).decode())
+        recommender, among, counts = predictor.recommender, None, Counter[str]()
+    read: Any = partial(map_listed, columns=recommender.columns, **flags.reading)
+    if flags.candidates is not None:
+        among = Candidates.join(read(flags.candidates, recommender.candidates))
+        if new := among.new_items:
+            logger.warning(f"{new:,} of the candidates have no training rows, so no stored values.")
+    features = dict(feature.split("=", 1) for feature in flags.features)
+    ranking = Ranking(recommender, flags.top, features, flags.include_seen, among, flags.exact)
+
+    def tables() -> Iterator[Any]:
+        one = flags.users is None
+        parts = [recommender.users([flags.user])] if one else read(flags.users, recommender.users)
+        with tqdm(unit="item", unit_scale=True, leave=False, disable=None, delay=1) as bar:
+            for users in parts:
+                counts.update(users=len(users.places), new=int((users.places < 0).sum()))
+                for table in ranking(users):
+                    bar.update(len(table))
+                    yield table
+
+    if flags.out:
+        check_not_labelled(flags.out, predictor.encoder)
+        rows = write_scores(tables(), flags.out)
+        print(f"Wrote {rows:,} items for {counts['users']:,} user(s) to {flags.out}.")
+    else:
+        rows = len(best := next(tables()).select(["item", "score"]).to_pylist())
+        lines = (f"{printable(row['item'])}\t{row['score']:.6f}\n" for row in best)
+        print(msgspec.json.encode(best).decode() + "\n" if flags.json else "".join(lines), end="")
+    if flags.users is not None:
+        if counts["new"]:
+            logger.warning(f"{counts['new']:,} of the users have no training rows, and are new.")
+        if rows < flags.top * counts["users"]:
+            logger.warning("Some users have fewer than %d items left to recommend.", flags.top)
         return
-    for row in best:
-        print(f"{printable(row['item'])}\t{row['score']:.6f}")
+    if counts["new"]:
+        logger.warning("User %r has no training rows: these are for a new user.", flags.user)
+    if rows < flags.top:
+        logger.warning("There are only %d items to recommend.", rows)
 
 
 class ExportFlags(ExportOptions, kw_only=True):

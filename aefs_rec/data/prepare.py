@@ -29,6 +29,7 @@ from aefs_rec.data.prepared import (
 from aefs_rec.data.source import Source, map_in_order, training_sources
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
+from aefs_rec.features.catalogue import Catalogue, collect, with_ids
 from aefs_rec.features.encoder import (
     FORMAT_VERSION,
     Encoder,
@@ -84,10 +85,17 @@ def prepare(
     return cached(cache_folder(config), msgspec.json.encode(identity), write, Prepared.open)
 
 
-def training_batches(
+def catalogue_of(
+    config: DataConfig, data: Prepared, encoder: Encoder, columns: tuple[str, str]
+) -> Catalogue:
+    """Of the training rows of `data`, whose files are read again."""
+    batches = _training_batches(config, data, with_ids(encoder.recipe, columns))
+    return collect(batches, encoder, columns)
+
+
+def _training_batches(
     config: DataConfig, data: Prepared, recipe: Recipe
 ) -> Iterator[pa.RecordBatch]:
-    """The training rows of `data` in the files' order, cleaned by another recipe."""
     source = training_sources(with_defaults(config), as_given=True)["train"]
     paths, first = set(data.split_files), 0
     source.files[:] = [file for file in source.files if file.path in paths]

@@ -21,10 +21,11 @@ WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWri
 _MODEL_TABLES = ("vocabularies.parquet", "users.parquet", "items.parquet")
 
 
-def check_destination(out: Path, data: str, model: Path) -> None:
+def check_destination(out: Path, model: Path, *inputs: str | None) -> None:
     if out.suffix not in WRITERS:
         raise UserError(f"--out must end in {' or '.join(WRITERS)}, and {out} does not.")
-    check_not_input(out, data, *(str(path) for name in _MODEL_TABLES for path in model.rglob(name)))
+    own = (str(path) for name in _MODEL_TABLES for path in model.rglob(name))
+    check_not_input(out, *inputs, *own)
 
 
 def check_not_labelled(out: Path, encoder: Encoder) -> None:

@@ -303,3 +303,20 @@ def scoring_source(
     own = recipe.dialect
     dialect = replace(own, format=format or own.format, encoding=encoding or own.encoding)
     return Source.at(path, dialect, recipe.columns)
+
+
+def map_listed(
+    path: str,
+    work: Callable[[pa.Table], R],
+    columns: Sequence[str],
+    format: Format | None,
+    encoding: str | None,
+) -> Iterator[R]:
+    """For a file of users or items, which has some of `columns`. Its layout is not the log's."""
+
+    def select(names: Sequence[str]) -> dict[str, int]:
+        # With none of them, `work` names what the file has.
+        return find_columns(names, (), columns) or {name: at for at, name in enumerate(names)}
+
+    source = Source.at(path, Dialect(format or "csv", encoding=encoding or "utf-8"), columns)
+    return source.map(work, labelled=True, select=select)

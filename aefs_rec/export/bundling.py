@@ -8,6 +8,7 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import torch
 from msgspec import Struct
 from numpy.typing import NDArray
 from safetensors import SafetensorError
@@ -16,16 +17,18 @@ from safetensors.torch import save_file
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.section import Dtype
 from aefs_rec.data.files import check_not_input
+from aefs_rec.data.prepare import catalogue_of
 from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
-from aefs_rec.export.catalogue import collect, id_columns
 from aefs_rec.export.onnx_graph import require_onnx, write_onnx
 from aefs_rec.features.block import Block
+from aefs_rec.features.catalogue import id_columns
 from aefs_rec.metrics import ScoredRows, join, sample, sigmoid
 from aefs_rec.serving import bundle
 from aefs_rec.serving.bundle import Description, stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
 from aefs_rec.serving.scorer import SCORING_ROWS, Scorer
+from aefs_rec.serving.shortlist import MANY_ITEMS
 from aefs_rec.storage import replacing, scratch_beside, write_json
 from aefs_rec.text import size_text, titled
 from aefs_rec.training.saved_model import SavedModel
@@ -126,11 +129,15 @@ def export(
     try:
         with replacing(out) as folder:
             report = _write(model, folder, options)
-            exported = Predictor(folder, verify=False, backbone=backbones).scorer
+            exported = Predictor(folder, verify=False, backbone=backbones)
             if blocks:
-                report.change = measure_change(model.scorer(blocks), exported, blocks)
+                report.change = measure_change(model.scorer(blocks), exported.scorer, blocks)
             if options.onnx:
-                write_onnx(exported, folder)
+                write_onnx(exported.scorer, folder)
+            if options.catalogue and len(exported.recommender.catalogue.items) >= MANY_ITEMS:
+                narrow = torch.from_numpy(exported.recommender.narrow_rows())
+                save_file({"narrow_rows": narrow}, folder / bundle.SHORTLIST)
+            if options.onnx or (folder / bundle.SHORTLIST).exists():
                 bundle.seal(folder)
             for path in folder.iterdir():  # safetensors makes private files, whatever the umask
                 path.chmod(folder.stat().st_mode & 0o666)
@@ -167,9 +174,9 @@ def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
     folder.mkdir()
     if options.catalogue:
         columns = id_columns(model.encoder, options.user_column, options.item_column)
-        catalogue = collect(config.data, model.data, model.encoder, columns)
+        catalogue = catalogue_of(config.data, model.data, model.encoder, columns)
         catalogue.save(folder)
-        users, items = len(catalogue.users.ids), len(catalogue.items.ids)
+        users, items = len(catalogue.users), len(catalogue.items)
         report.catalogue = CatalogueSize(users, items, [*compress(schema.names, catalogue.of_item)])
     model.encoder.save(folder, hashed=True)
     report.warnings, unknown = warnings, model.folder.identity().unknown

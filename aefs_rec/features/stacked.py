@@ -28,7 +28,7 @@ Column: TypeAlias = list | pa.ChunkedArray
 _FEW_ROWS = 24
 """Up to this size, removing duplicates does not pay, and Python finds hashes sooner than arrays."""
 _TYPES = {pa.string(): str, pa.large_string(): str, pa.float32(): float, pa.float64(): float}
-_NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
+NOT_CONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 class StackedEncoder:
@@ -64,7 +64,7 @@ class StackedEncoder:
             return {name: _from_pandas(rows.iloc[:, at]) for name, at in found.items()}
         try:
             table = rows if isinstance(rows, pa.Table) else pa.table(rows)
-        except _NOT_CONVERTIBLE as error:
+        except NOT_CONVERTIBLE as error:
             raise UserError(f"Give a table, a DataFrame or a list of dicts: {error}") from None
         return {name: table[at] for name, at in self._find(tuple(table.column_names)).items()}
 
@@ -139,12 +139,12 @@ def _as_arrow(name: str, column: Column) -> pa.Array | pa.ChunkedArray:
     if not isinstance(column, list):
         return column
     types = set(map(type, column)) - {NoneType}
-    with suppress(*_NOT_CONVERTIBLE):
+    with suppress(*NOT_CONVERTIBLE):
         if len(types) < 2 or types & {list, tuple, np.ndarray}:
             return pa.array(column, from_pandas=True)
     try:
         values = (str(one) if type(one) is int else one for one in column)  # Beyond 64 bits too.
         cells = [pa.array([one], from_pandas=True) for one in values]
-    except _NOT_CONVERTIBLE as error:
+    except NOT_CONVERTIBLE as error:
         raise UserError(f"Column {name!r} cannot be read: {error}") from None
     return pa.concat_arrays([Cells.of(name, cell).text() for cell in cells])

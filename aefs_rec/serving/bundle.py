@@ -23,8 +23,7 @@ T = TypeVar("T")
 VERSION = 2
 MANIFEST, DESCRIPTION, DENSE = "bundle.json", "model.json", "dense.safetensors"
 ENCODER = ("encoder.json", "vocabularies.parquet")
-CATALOGUE, CATALOGUE_IDS = "catalogue.safetensors", ("users.parquet", "items.parquet")
-ONNX = "model.onnx"
+ONNX, SHORTLIST = "model.onnx", "shortlist.safetensors"
 TABLES = {"main": "main.safetensors", "aux": "aux.safetensors"}
 MODEL_FILES = {MANIFEST, DESCRIPTION, DENSE, *ENCODER, *TABLES.values()}
 

@@ -1,8 +1,7 @@
 """Scoring raw rows: the Python face of a bundle."""
 
 import logging
-from collections.abc import Collection, Mapping
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,23 @@ from torch import Tensor
 
 from aefs_rec.config.model import check_named
 from aefs_rec.errors import UserError
+from aefs_rec.features.catalogue import CATALOGUE, Catalogue
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.stacked import Rows, StackedEncoder
 from aefs_rec.metrics import sigmoid
 from aefs_rec.model import Selected
 from aefs_rec.selection import build_method
-from aefs_rec.serving.bundle import DENSE, DESCRIPTION, ENCODER, TABLES, Bundle, Description, Table
-from aefs_rec.serving.recommend import Catalogue, Recommender
+from aefs_rec.serving.bundle import (
+    DENSE,
+    DESCRIPTION,
+    ENCODER,
+    SHORTLIST,
+    TABLES,
+    Bundle,
+    Description,
+    Table,
+)
+from aefs_rec.serving.recommend import Ranking, Recommender
 from aefs_rec.serving.scorer import RowSource, Scorer, graph_inputs
 
 logger = logging.getLogger(__name__)
@@ -67,7 +76,12 @@ class Predictor:
         self.scorer = Scorer(schema, method, tables)
         self._encode = StackedEncoder(self.encoder)
         # Opened now, so that a later export to the same folder cannot mix two models.
-        self._catalogue = Catalogue.load(files)
+        self._recommender = None
+        if CATALOGUE in files.entries:
+            catalogue, narrow = Catalogue.load(files.read, self.encoder), None
+            if SHORTLIST in files.entries:
+                narrow = files.read(SHORTLIST, lambda path: load_file(path)["narrow_rows"].numpy())
+            self._recommender = Recommender(catalogue, self.encoder, self.scorer.score, narrow)
 
     @property
     def fields(self) -> list[str]:
@@ -119,22 +133,33 @@ class Predictor:
         *,
         features: Mapping[str, Any] | None = None,
         include_seen: bool = False,
+        candidates: Iterable[object] | Rows | None = None,
+        exact: bool = False,
     ) -> pa.Table:
-        """The best `item`s for a user, with their `score`s. `features` override stored columns."""
-        return self._recommender.recommend(user, top, features or {}, include_seen)
+        """The best `item`s for a user, with their `score`s. `features` override stored columns.
+
+        For several users, the table starts with `user` and `rank`. They and the `candidates` are
+        ids, or rows with the id's column. A large catalogue is shortlisted, unless `exact`.
+        """
+        recommender = self.recommender
+        among = None if candidates is None else recommender.candidates(candidates)
+        ranking = Ranking(recommender, top, features or {}, include_seen, among, exact)
+        if isinstance(user, Iterable | pa.Table) and not isinstance(user, str | bytes):
+            return pa.concat_tables(ranking(recommender.users(user)))
+        return next(ranking(recommender.users([user]))).select(["item", "score"])
 
     def knows(self, user: object) -> bool:
         """Whether the user has training rows, and so stored features."""
-        return self._recommender.place_of(user) is not None
+        return bool(self.recommender.users([user]).places[0] >= 0)
 
-    @cached_property
-    def _recommender(self) -> Recommender:
-        if self._catalogue is None:
+    @property
+    def recommender(self) -> Recommender:
+        if self._recommender is None:
             raise UserError(
                 f"{self._bundle} holds no users and items. Export it again, with "
                 "--catalogue, where the training data is."
             )
-        return Recommender(self._catalogue, self.encoder, self.scorer)
+        return self._recommender
 
 
 def _no_main_table(ids: NDArray[np.int64]) -> Tensor:

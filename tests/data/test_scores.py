@@ -32,9 +32,9 @@ def test_scores_may_not_be_written_where_the_next_read_would_take_them_for_input
     write("a.csv", ""), write("b.parquet", "")
     for data in (tmp_path, tmp_path / "*.csv", tmp_path / "**/*.csv", tmp_path / "**"):
         with pytest.raises(UserError, match="part of the input"):
-            check_destination(tmp_path / "scores.csv", str(data), model)
-    check_destination(tmp_path / "scored" / "a.csv", str(tmp_path / "a.csv"), model)
-    check_destination(tmp_path / "scores.csv", str(tmp_path / "*.parquet"), model)
+            check_destination(tmp_path / "scores.csv", model, str(data))
+    check_destination(tmp_path / "scored" / "a.csv", model, str(tmp_path / "a.csv"))
+    check_destination(tmp_path / "scores.csv", model, str(tmp_path / "*.parquet"))
 
 
 def test_an_input_is_never_the_output_however_either_is_spelt(write, tmp_path, monkeypatch):
@@ -48,7 +48,7 @@ def test_an_input_is_never_the_output_however_either_is_spelt(write, tmp_path, m
     for data in [*spellings, "logs/d*", "*/*/a.csv", "links", "~/logs", file.as_uri()]:
         for out in [*spellings, model]:
             with pytest.raises(UserError, match="part of the input"):
-                check_destination(Path(out), data, Path("model"))
+                check_destination(Path(out), Path("model"), data)
     with pytest.raises(UserError, match="part of the input"):
         check_not_input(Path("logs"), None, "links")
 
