@@ -162,7 +162,7 @@ def unfused_optimizer(model: nn.Module, train: TrainConfig) -> CombinedOptimizer
     optimizers = [KeyedOptimizerWrapper(weights, adam)]
     if tables:
         eps = {} if train.table_optimizer == "sgd" else {"eps": train.table_eps}
-        kind = partial(UNFUSED[train.table_optimizer], lr=train.table_learning_rate, **eps)
+        kind = partial(UNFUSED[train.table_optimizer], lr=train.table_rate, **eps)
         optimizers.append(KeyedOptimizerWrapper(tables, kind))
     return CombinedOptimizer(optimizers)
 

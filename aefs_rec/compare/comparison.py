@@ -59,6 +59,7 @@ def run_trial(world: World, config: Config, data: Prepared, root: Path, name: st
     if trial := world.on_first(finished):
         return trial
     metrics = train_on(world, config, data, out)
+    config = resolve_in(out, config, data, world)  # now with the recipe that the run chose
     with closing(TrainedRun(folder, world)) as run:
         trial = _figures(run, config, data, metrics | {"run": name})
     record = msgspec.json.encode(_Record(config, data.fingerprint, trial))

@@ -28,6 +28,7 @@ PRESETS: dict[str, Settings] = {
         "train": {
             "batch_size": 2048,
             "epochs": 50,
+            "metric": "logloss",
             "validations_per_epoch": 1,
             "learning_rate": 1e-3,
             "weight_decay": 1e-6,

@@ -4,12 +4,17 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from aefs_rec.config.section import Count, Positive, Rate, Section, Weight
+from aefs_rec.config.section import Count, Positive, Rate, Section, Share, Weight
 
 TableOptimizer = Literal["rowwise-adagrad", "adagrad", "sgd", "adam"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 Precision = Literal["float32", "tf32", "bfloat16"]
 Seed = Annotated[int, Meta(ge=0, lt=2**31)]
+Metric = Literal["auc", "logloss"]
+PLAIN_TABLE_RATE = 0.05
+"""Where no probe chooses one."""
+HIGH_TABLE_RATE = 0.15
+LEAST_RATE_SCALE = 0.1
 
 
 class TrainConfig(Section, frozen=True):
@@ -23,8 +28,10 @@ class TrainConfig(Section, frozen=True):
     """Most steps."""
     seed: Seed = 0
     """Seed of the initial weights and of the order of the rows."""
-    patience: Count = 4
-    """Stop after this many validations without a better log loss. 0 never stops early."""
+    metric: Metric | None = None
+    """What picks the best model and stops the run. Without it, auc; logloss in a warm start."""
+    patience: Count | None = None
+    """Stop after this many validations without a better model; 0 never does. Without it, 4 or 8."""
     validations_per_epoch: Positive = 4
     """How often the model is validated, and kept if it is the best so far."""
     checkpoint_every: Positive = 5000
@@ -33,6 +40,8 @@ class TrainConfig(Section, frozen=True):
     """An earlier run's folder. Training starts from its best model, on this run's data."""
     learning_rate: Rate = 1e-3
     """Adam's rate for everything but the tables."""
+    rate_decay: Share | None = None
+    """Multiplies both rates after each epoch, down to a tenth. Without it, the probe's, or none."""
     weight_decay: Weight = 0.0
     """L2 penalty on everything but the tables."""
     averaging: Annotated[float, Meta(ge=0, lt=1)] = 0.99
@@ -41,8 +50,10 @@ class TrainConfig(Section, frozen=True):
     """Shift all logits alike, so that the validation rows' mean prediction is their click rate."""
     table_optimizer: TableOptimizer = "rowwise-adagrad"
     """The tables' fused optimizer. adam needs a GPU."""
-    table_learning_rate: Rate = 0.05
-    """The tables' rate. Their gradients are summed over a batch, not averaged."""
+    table_learning_rate: Rate | None = None
+    """The tables' rate, for gradients summed over a batch. Without it, a short probe chooses."""
+    table_shrinkage: Weight | None = None
+    """Shrinks rows after the first epoch, rare ones most. Without it, the probe's, or none."""
     table_eps: Rate = 0.01
     """Added to the root of a row's squared gradients; it holds back rarely seen rows."""
     table_init: Literal["small", "xavier"] = "small"
@@ -65,3 +76,22 @@ class TrainConfig(Section, frozen=True):
     """Write a torch.profiler trace of this many steps, for each rank, into the run folder."""
     timeout: Positive = 600
     """Seconds that a rank waits for the others before it ends the job."""
+
+    def __post_init__(self) -> None:
+        if self.table_shrinkage and self.table_optimizer != "rowwise-adagrad":
+            raise ValueError("table_shrinkage needs the table_optimizer rowwise-adagrad")
+
+    @property
+    def table_rate(self) -> float:
+        return self.table_learning_rate or PLAIN_TABLE_RATE
+
+    @property
+    def validations_to_wait(self) -> int:
+        if self.patience is not None:
+            return self.patience
+        # At a high rate, shrinkage can set the second epoch back before the third gains.
+        return 8 if self.table_shrinkage and self.table_rate >= HIGH_TABLE_RATE else 4
+
+    def rate_scale(self, epoch: int) -> float:
+        """The factor on both rates, counting epochs from 0."""
+        return max((self.rate_decay or 1.0) ** epoch, LEAST_RATE_SCALE)

@@ -24,6 +24,7 @@ class DenseOptimizer:
     def __init__(self, module: nn.Module, config: TrainConfig, world: World) -> None:
         self._parameters = list(module.parameters())
         self._config, self._world = config, world
+        self.rate = config.learning_rate
         # Matrix products and fused kernels are fastest on weights that start at whole 16 bytes.
         self._sizes = [weight.numel() for weight in self._parameters]
         self._spans = [size + -size % 4 for size in self._sizes]
@@ -76,7 +77,7 @@ class DenseOptimizer:
         adam(
             [self._weights], [self._gradient], [mean], [square], [], [self._steps],
             fused=True, found_inf=halted, amsgrad=False, maximize=False, beta1=0.9, beta2=0.999,
-            lr=config.learning_rate, eps=1e-8 * rows, weight_decay=config.weight_decay * rows,
+            lr=self.rate, eps=1e-8 * rows, weight_decay=config.weight_decay * rows,
         )  # fmt: skip
         if config.averaging:
             rate = self.averaging_rate(index)

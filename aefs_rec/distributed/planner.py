@@ -60,7 +60,7 @@ class SelectiveSharder(EmbeddingBagCollectionSharder):
     def of(cls, config: TrainConfig) -> Self:
         fused_params = {
             "optimizer": OPTIMIZERS[config.table_optimizer],
-            "learning_rate": config.table_learning_rate,
+            "learning_rate": config.table_rate,
             "eps": config.table_eps,
         }
         return cls(fused_params, config.table_memory)

@@ -27,8 +27,8 @@ from aefs_rec.selection.base import Method
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.text import size_text
 from aefs_rec.training.checkpoint import PIECE_BYTES
-from aefs_rec.training.job import resolve
 from aefs_rec.training.loader import BATCHES_AHEAD
+from aefs_rec.training.recipe import resolve
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import os
 import time
 from collections.abc import Callable
@@ -24,6 +23,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.recipe import CHOSEN, adapt, filled, resolve
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.stages import run_any_search
 from aefs_rec.training.trainer import Trainer
@@ -82,6 +82,8 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     folder = RunFolder(out, config.model.backbones)
     _check_ranks_agree(world, config, data)
     world.on_first(lambda: folder.check_place(config.data))
+    if not world.on_first(lambda: _stored_settings(out, config)):
+        config = adapt(config, data, world)
     if search := run_any_search(world, config, data, folder, train_on):
         data = search.kept_data()
     if config.train.warm_start and not world.on_first(folder.is_run):
@@ -146,46 +148,18 @@ def _new_folder() -> str:
     return f"runs/{job or time.strftime('%Y%m%d-%H%M%S-') + str(os.getpid())}"
 
 
-STEPS_PER_EPOCH = 300
-BATCH_SIZES = (64, 4096)
-ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
-"""With these, a rank spends its step on rows, and not on launches and collectives."""
-
-
 def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Config:
     """`resolve`, but a run that is in `out` keeps what it chose, on whatever ranks it resumes."""
-
-    def chosen() -> dict[str, Any]:
-        run = RunFolder(out, config.model.backbones)
-        for folder in (run, RunFolder(run.search, run.backbones)):
-            with suppress(UserError):  # it is no run, or the folder will say what is wrong with it
-                stored, unset = folder.config().train, config.train
-                keys = (key for key in ("batch_size", "precision") if getattr(unset, key) is None)
-                return {key: getattr(stored, key) for key in keys}
-        return {}
-
-    config = config.updated({"train": world.on_first(chosen)})
+    if stored := world.on_first(lambda: _stored_settings(out, config)):
+        config = filled(config, {key: getattr(stored, key) for key in CHOSEN})
+        if stored.metric is None and config.train.metric == "logloss":  # as runs of 0.1.0 stop
+            config = config.updated({"train": {"metric": None}})
     return resolve(config, data.rows["train"], world.device, world.size)
 
 
-def resolve(config: Config, train_rows: int, device: torch.device, ranks: int) -> Config:
-    """The config as it will run, which repeats the run on any number of ranks."""
-    changes: dict[str, object] = {}
-    on_cpu = device.type == "cpu"
-    if config.train.batch_size is None:
-        size = 2 ** round(math.log2(train_rows / STEPS_PER_EPOCH))
-        most = max(BATCH_SIZES[1], ranks * ROWS_PER_RANK["cpu" if on_cpu else "gpu"])
-        changes["batch_size"] = min(max(size, BATCH_SIZES[0]), most)
-    if config.train.precision is None:
-        changes["precision"] = "float32" if on_cpu else "tf32"
-    if config.train.table_optimizer == "adam" and on_cpu:
-        default = TrainConfig()
-        for key in ("table_optimizer", "table_learning_rate", "table_eps"):
-            changes[key] = getattr(default, key)
-        logger.info(
-            "FBGEMM has no Adam on CPU, so the tables use %s at rate %g with eps %g instead.",
-            default.table_optimizer,
-            default.table_learning_rate,
-            default.table_eps,
-        )
-    return config.updated({"train": changes})
+def _stored_settings(out: Path, config: Config) -> TrainConfig | None:
+    run = RunFolder(out, config.model.backbones)
+    for folder in (run, RunFolder(run.search, run.backbones)):
+        with suppress(UserError):  # it is no run, or the folder will say what is wrong with it
+            return folder.config().train
+    return None

@@ -104,6 +104,11 @@ class Pipeline:
         """What scoring needs, in place."""
         return {"tables": self.tables.state(), "dense": self.method.state_dict()}
 
+    def scale_rates(self, scale: float) -> None:
+        """Set both rates to this multiple of the config's. Only while no step is launched."""
+        self.optimizer.rate = scale * self.config.train.learning_rate
+        self.tables.set_rate(scale * self.config.train.table_rate)
+
     def close(self) -> None:
         self._load.close()
         self._update.close()
@@ -186,7 +191,7 @@ class Pipeline:
                 method.clock = replace(clock, held_salt=self._replay.salt.fill_(clock.salt))
                 main = self._capacities[1]
                 settings = main.size, main.known, self.optimizer.averaging_rate(clock.step), stop
-                figures = self._replay(step, loaded.batch, settings)
+                figures = self._replay(step, loaded.batch, (*settings, self.optimizer.rate))
             else:
                 figures = step()
         method.clock = replace(clock, step=clock.step + 1)

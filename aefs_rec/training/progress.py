@@ -18,6 +18,7 @@ from torch.profiler import profile
 from torchrec.distributed.types import ShardedTensor
 from tqdm import tqdm
 
+from aefs_rec.config.training import Metric
 from aefs_rec.distributed.world import World
 from aefs_rec.metrics import Quality, Shift
 from aefs_rec.storage import writing
@@ -44,6 +45,7 @@ class Progress(Struct):
 
     planned_steps: int
     """As first planned. Schedules keep to it when a run is resumed with more epochs."""
+    metric: Metric = "logloss"
     step: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -79,7 +81,12 @@ class Progress(Struct):
 
     @property
     def best(self) -> Validation | None:
-        return min(self.validations, key=lambda one: one.valid.logloss, default=None)
+        def error(one: Validation) -> tuple[float, float]:
+            """Log loss decides between equal AUCs, and where there is none."""
+            auc = one.valid.auc if self.metric == "auc" else None
+            return -(auc or 0.0), one.valid.logloss
+
+        return min(self.validations, key=error, default=None)
 
     def out_of_patience(self, patience: int) -> bool:
         best = self.best

@@ -42,6 +42,7 @@ from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
+SHRINKS_PER_EPOCH = 16
 
 
 class _Stop(Exception):
@@ -85,7 +86,7 @@ class Trainer:
         self.models = Checkpoints(folder.models, pipeline.world, identity)
         self._imbalance = pipeline.world.on_first(lambda: validation_imbalance(data))
         self._unknown = pipeline.world.on_first(lambda: held_out_unknown(data, identity.unknown))
-        self.progress = Progress(planned_steps=self.last_step)
+        self.progress = Progress(self.last_step, settings.metric or "logloss")
         self._saved_step: int | None = None
         self._saved_best: int | None = None
         alternates = pipeline.method.selector is not None
@@ -120,6 +121,7 @@ class Trainer:
         if self._finished():
             return
         self.pipeline.world.on_first(self.folder.reopen)
+        self._set_rates(progress.step)
         blocks = training_blocks(self.data, self.pipeline, progress.step)
         steps = self.pipeline.train(
             islice(blocks, self.last_step - progress.step), self._needs_model
@@ -128,6 +130,7 @@ class Trainer:
         for step in traced(steps, self.settings.trace_steps, self.folder.path, self.pipeline):
             if self._alternation:
                 self._alternation.after_step()
+            self._follow_schedule(progress.step + 1)
             progress.add(step, time.perf_counter() - started)
             monitor.stepped(step)
             if step.stop_requests:
@@ -141,18 +144,42 @@ class Trainer:
 
     def _finished(self) -> bool:
         progress = self.progress
-        return progress.step >= self.last_step or progress.out_of_patience(self.settings.patience)
+        patience = self.settings.validations_to_wait
+        return progress.step >= self.last_step or progress.out_of_patience(patience)
+
+    def _follow_schedule(self, step: int) -> None:
+        if strength := self._shrinkage_after(step):
+            self.pipeline.tables.shrink(strength, self.settings.table_eps)
+        if self._rates_change_after(step):
+            self._set_rates(step)
+
+    def _shrinkage_after(self, step: int) -> float:
+        """None in the first epoch: its rows are all new, so there is nothing to overfit."""
+        per_epoch = self.pipeline.method.clock.steps_per_epoch
+        due = self._times_due(step, SHRINKS_PER_EPOCH) if step > per_epoch else 0
+        return (self.settings.table_shrinkage or 0.0) * due / SHRINKS_PER_EPOCH
+
+    def _rates_change_after(self, step: int) -> bool:
+        return bool(self.settings.rate_decay and self._times_due(step, 1))
+
+    def _set_rates(self, steps_done: int) -> None:
+        epoch = steps_done // self.pipeline.method.clock.steps_per_epoch
+        self.pipeline.scale_rates(self.settings.rate_scale(epoch))
+
+    def _times_due(self, step: int, times: int) -> int:
+        """How many of an epoch's `times` evenly spaced marks this step reaches."""
+        per_epoch = self.pipeline.method.clock.steps_per_epoch
+        return step * times // per_epoch - (step - 1) * times // per_epoch
 
     def _needs_model(self, step: int) -> bool:
-        """Whether anything will read the model as it is after this step."""
+        """Whether anything will read or change the model as it is after this step."""
         saves = step % self.settings.checkpoint_every == 0
-        return saves or self._validation_due(step) or self._alternation is not None
+        changes = self._shrinkage_after(step) > 0 or self._rates_change_after(step)
+        return saves or changes or self._validation_due(step) or self._alternation is not None
 
     def _validation_due(self, step: int) -> bool:
-        method = self.pipeline.method
-        times, per_epoch = self.settings.validations_per_epoch, method.clock.steps_per_epoch
-        on_schedule = step * times // per_epoch > (step - 1) * times // per_epoch
-        return step >= self.last_step or (on_schedule and step > method.warmup_steps)
+        on_schedule = self._times_due(step, self.settings.validations_per_epoch) > 0
+        return step >= self.last_step or (on_schedule and step > self.pipeline.method.warmup_steps)
 
     def _validate_if_due(self, monitor: Monitor) -> None:
         progress = self.progress

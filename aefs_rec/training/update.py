@@ -125,7 +125,7 @@ class Update:
             return figures
         with self._phase("dense update"):
             self._optimizer.step(method.clock.step, self._halted if self._late else None)
-            method.after_update(self._config.learning_rate, applied)
+            method.after_update(self._optimizer.rate, applied)
         with self._phase("table update"):
             self._update_tables(updates, applied if self._late else None)
         return figures

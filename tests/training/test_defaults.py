@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from aefs_rec.config.run import Config, load_config
-from aefs_rec.training.job import resolve
 from aefs_rec.training.pipeline import tensor_cores
+from aefs_rec.training.recipe import resolve
 from tests.harness import Job, on_ranks
 from tests.reference import MIXED
 from tests.runs import After, terminate, train_flags
@@ -28,9 +28,9 @@ def test_the_batch_grows_with_the_ranks(rows, device, ranks, batch_size, precisi
 
 
 def let_the_ranks_decide(rank):
-    from aefs_rec.training import job
+    from aefs_rec.training import recipe
 
-    job.STEPS_PER_EPOCH, job.BATCH_SIZES, job.ROWS_PER_RANK = 1, (8, 8), {"cpu": 16}
+    recipe.STEPS_PER_EPOCH, recipe.BATCH_SIZES, recipe.ROWS_PER_RANK = 1, (8, 8), {"cpu": 16}
     After(3, terminate, rank=0)(rank)
 
 

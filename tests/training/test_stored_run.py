@@ -62,6 +62,17 @@ def test_it_trains_on(version, tmp_path):
     assert runs.metrics(folder / "run")["validations"][: len(earlier)] == earlier
 
 
+@EVERY_VERSION
+@pytest.mark.parametrize("metric", [None, "logloss"])
+def test_it_keeps_its_plain_recipe_under_the_command_that_began_it(version, metric, tmp_path):
+    folder = shutil.copytree(HERE / f"version_{version}", tmp_path / "copy")
+    open_settings = {"table_learning_rate": None, "patience": None, "metric": metric}
+    config = RunFolder(folder / "run").config()
+    on_ranks(1, train_in, folder, config.updated({"train": open_settings | {"max_steps": 31}}))
+    train = RunFolder(folder / "run").config().train
+    assert (train.table_learning_rate, train.table_shrinkage, train.metric) == (0.05, None, None)
+
+
 def test_a_later_format_is_refused(tmp_path):
     identity = {"format_version": FORMAT_VERSION + 1, "data_fingerprint": ""}
     (tmp_path / "run.json").write_text(json.dumps(identity))

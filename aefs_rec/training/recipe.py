@@ -1,0 +1,149 @@
+"""The settings that a run chooses for itself, from the size of its data and from one short probe.
+
+Adagrad's best rate is in proportion to the distance that the rows must travel. Where labels are
+nearly certain, logits end far from zero and a high rate pays. Where they are mostly noise, as
+clicks are, the same rate memorises the noise. The probe measures which of the two holds.
+"""
+
+import logging
+import math
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+import torch
+
+from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.run import Config
+from aefs_rec.config.training import PLAIN_TABLE_RATE, TrainConfig
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.planner import plan_tables
+from aefs_rec.distributed.world import World
+from aefs_rec.metrics import entropy
+from aefs_rec.selection import build_method
+from aefs_rec.training.pipeline import Pipeline
+from aefs_rec.training.trainer import training_blocks
+
+logger = logging.getLogger(__name__)
+
+CHOSEN = (
+    "batch_size",
+    "precision",
+    "metric",
+    "table_learning_rate",
+    "table_shrinkage",
+    "rate_decay",
+)
+"""Settings under [train] that a run chooses once, and keeps when it resumes."""
+
+STEPS_PER_EPOCH = 300
+BATCH_SIZES = (64, 4096)
+ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
+"""With these, a rank spends its step on rows, and not on launches and collectives."""
+
+PROBE_STEPS = (20, 100)
+"""Fewer than the first measure nothing. The second bounds the probe's cost on any data."""
+PROBE_WIDTH, PROBE_RATE = 8, 0.15
+TABLE_RATES = (0.04, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4)
+"""Far enough apart that rounding, which differs between ranks and devices, does not choose."""
+# These were fitted to validation rows: see docs/accuracy.md.
+RATE_PER_SIGNAL, SHRINKAGE, RATE_DECAY = 0.28, 0.45, 0.7
+
+
+def resolve(config: Config, train_rows: int, device: torch.device, ranks: int) -> Config:
+    """Fills in what needs no probe. The result repeats the run on any number of ranks."""
+    train, on_cpu = config.train, device.type == "cpu"
+    changes: dict[str, object] = {}
+    if train.batch_size is None:
+        most = max(BATCH_SIZES[1], ranks * ROWS_PER_RANK["cpu" if on_cpu else "gpu"])
+        changes["batch_size"] = _batch_size(train_rows, most)
+    if train.precision is None:
+        changes["precision"] = "float32" if on_cpu else "tf32"
+    if train.table_optimizer == "adam" and on_cpu:
+        default = TrainConfig()
+        changes["table_optimizer"] = default.table_optimizer
+        changes["table_learning_rate"], changes["table_eps"] = PLAIN_TABLE_RATE, default.table_eps
+        logger.info(
+            "FBGEMM has no Adam on CPU, so the tables use %s at rate %g with eps %g instead.",
+            default.table_optimizer,
+            PLAIN_TABLE_RATE,
+            default.table_eps,
+        )
+    return config.updated({"train": changes})
+
+
+def _batch_size(train_rows: int, most: int) -> int:
+    return min(max(2 ** round(math.log2(train_rows / STEPS_PER_EPOCH)), BATCH_SIZES[0]), most)
+
+
+def adapt(config: Config, data: Prepared, world: World) -> Config:
+    """Fills in the rest, for a new run. Collective.
+
+    Shrinkage and decay were fitted together with the rate, so they come only with the probe's.
+    """
+    train = config.train
+    recipe: dict[str, Any] = {"metric": "logloss" if train.warm_start else "auc"}
+    can_probe = train.table_optimizer == "rowwise-adagrad" and not train.warm_start
+    if train.table_learning_rate is not None or not can_probe:
+        return filled(config, recipe | {"table_learning_rate": PLAIN_TABLE_RATE})
+    explained = probe(config, data, world)
+    config = filled(config, recipe | recipe_for(explained or 0.0, data.positive_rate))
+    logger.info(
+        "%s: --train.table-learning-rate %g --train.table-shrinkage %g --train.rate-decay %g",
+        "Recipe, with too few rows for a probe"
+        if explained is None
+        else f"Recipe, from a probe that explained {explained:.0%} of the log loss",
+        config.train.table_learning_rate,
+        config.train.table_shrinkage,
+        config.train.rate_decay,
+    )
+    return config
+
+
+def filled(config: Config, recipe: dict[str, Any]) -> Config:
+    """With the recipe's values for those settings under [train] that are unset."""
+    unset = {key: value for key, value in recipe.items() if getattr(config.train, key) is None}
+    return config.updated({"train": unset})
+
+
+def recipe_for(explained: float, positive_rate: float) -> dict[str, float]:
+    """`explained` is the share of a constant's log loss that the probe removed."""
+    # A label that is seldom positive says less, however well it is predicted.
+    bits = entropy(positive_rate) / math.log(2)
+    signal = bits * explained / max(1 - explained, 1e-6)
+    wanted = max(RATE_PER_SIGNAL * signal, TABLE_RATES[0])
+    rate = min(TABLE_RATES, key=lambda one: abs(math.log(one / wanted)))
+    shrinkage = round(SHRINKAGE / math.sqrt(rate), 1)
+    return {"table_learning_rate": rate, "table_shrinkage": shrinkage, "rate_decay": RATE_DECAY}
+
+
+def probe(config: Config, data: Prepared, world: World) -> float | None:
+    """The share of a constant's log loss that a small model removes, within a third of an epoch.
+
+    It is measured on training rows, each before the model learns from it. The model, its seed and
+    its batches are always the same, so all methods and seeds get one recipe on any ranks.
+    """
+    rows, train = data.rows["train"], config.train
+    batch_size = _batch_size(rows, BATCH_SIZES[1])
+    steps = min(rows // batch_size // 3, PROBE_STEPS[1])
+    if steps < PROBE_STEPS[0]:
+        return None
+    # Tables that will not fit are refused before the probe's smaller ones fill the memory.
+    widths = build_method(data.schema, config.model, train.seed).table_widths
+    plan_tables(data.schema.total_rows, widths, train, world)
+    small = Config(
+        model=ModelConfig(method="none", dim=min(config.model.dim, PROBE_WIDTH)),
+        train=TrainConfig(
+            batch_size=batch_size,
+            table_learning_rate=PROBE_RATE,
+            table_memory=train.table_memory,
+            precision="float32",
+            cuda_graph=False,
+        ),
+    )
+    with closing(Pipeline(data.schema, small, world)) as pipeline:
+        pipeline.method.start_from(data.positive_rate)
+        last = list(pipeline.train(islice(training_blocks(data, pipeline, 0), steps)))
+    last = last[steps * 2 // 3 :]
+    loss = sum(step.loss for step in last) / sum(step.samples for step in last)
+    return max(1 - loss / entropy(data.positive_rate), 0.0)
