@@ -134,7 +134,12 @@ class TrainedRun(ShardedScorer):
 
     def __init__(self, folder: RunFolder, world: World) -> None:
         # Scoring needs no optimizer state, and SGD has none. It is in float32, as a bundle's is.
-        scoring = {"table_optimizer": "sgd", "precision": "float32", "wire_precision": "float32"}
+        scoring = {
+            "table_optimizer": "sgd",
+            "table_shrinkage": None,
+            "precision": "float32",
+            "wire_precision": "float32",
+        }
         config = folder.config().updated({"train": scoring})
         best = world.on_first(folder.best_model)
         self.encoder, self.unknown = folder.encoder(), folder.identity().unknown

@@ -44,7 +44,7 @@ ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
 PROBE_STEPS = (20, 100)
 """Fewer than the first measure nothing. The second bounds the probe's cost on any data."""
 PROBE_WIDTH, PROBE_RATE = 8, 0.15
-TABLE_RATES = (0.04, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4)
+TABLE_RATES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4)
 """Far enough apart that rounding, which differs between ranks and devices, does not choose."""
 # These were fitted to validation rows: see docs/accuracy.md.
 RATE_PER_SIGNAL, SHRINKAGE, RATE_DECAY = 0.28, 0.45, 0.7
@@ -83,16 +83,15 @@ def adapt(config: Config, data: Prepared, world: World) -> Config:
     """
     train = config.train
     recipe: dict[str, Any] = {"metric": "logloss" if train.warm_start else "auc"}
-    can_probe = train.table_optimizer == "rowwise-adagrad" and not train.warm_start
-    if train.table_learning_rate is not None or not can_probe:
+    is_open = train.table_learning_rate is None and train.table_optimizer == "rowwise-adagrad"
+    explained = probe(config, data, world) if is_open and not train.warm_start else None
+    if explained is None:
         return filled(config, recipe | {"table_learning_rate": PLAIN_TABLE_RATE})
-    explained = probe(config, data, world)
-    config = filled(config, recipe | recipe_for(explained or 0.0, data.positive_rate))
+    config = filled(config, recipe | recipe_for(explained, data.positive_rate))
     logger.info(
-        "%s: --train.table-learning-rate %g --train.table-shrinkage %g --train.rate-decay %g",
-        "Recipe, with too few rows for a probe"
-        if explained is None
-        else f"Recipe, from a probe that explained {explained:.0%} of the log loss",
+        "Recipe, from a probe that explained %.0f%% of the log loss: "
+        "--train.table-learning-rate %g --train.table-shrinkage %g --train.rate-decay %g",
+        100 * explained,
         config.train.table_learning_rate,
         config.train.table_shrinkage,
         config.train.rate_decay,
@@ -114,7 +113,8 @@ def recipe_for(explained: float, positive_rate: float) -> dict[str, float]:
     wanted = max(RATE_PER_SIGNAL * signal, TABLE_RATES[0])
     rate = min(TABLE_RATES, key=lambda one: abs(math.log(one / wanted)))
     shrinkage = round(SHRINKAGE / math.sqrt(rate), 1)
-    return {"table_learning_rate": rate, "table_shrinkage": shrinkage, "rate_decay": RATE_DECAY}
+    decay = RATE_DECAY if rate > PLAIN_TABLE_RATE else 1.0
+    return {"table_learning_rate": rate, "table_shrinkage": shrinkage, "rate_decay": decay}
 
 
 def probe(config: Config, data: Prepared, world: World) -> float | None:

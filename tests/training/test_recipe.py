@@ -15,7 +15,7 @@ from aefs_rec.training.job import load_data
 from aefs_rec.training.recipe import adapt, probe
 from benchmarks.simulated_gpu import simulate
 from tests import runs
-from tests.harness import on_ranks
+from tests.harness import aefs, on_ranks
 from tests.reference import MIXED, random_block
 from tests.stepping import make_pipeline, shares, small_config, weights, whole_table
 
@@ -33,7 +33,7 @@ def chosen(world, files, *settings):
     return [adapt(Config(files).updated(one), data, world).train for one in settings]
 
 
-@pytest.mark.parametrize(("flipped", "rate"), [(0.0, 0.4), (0.4, 0.04)])
+@pytest.mark.parametrize(("flipped", "rate"), [(0.05, 0.4), (0.4, 0.05)])
 def test_the_rate_is_high_where_labels_are_certain(tmp_path, flipped, rate):
     other = {"model": {"method": "none", "backbone": "mlp"}, "train": {"seed": 5}}
     trains = on_ranks(1, chosen, log_with_noise(tmp_path, flipped), {}, other)[0]
@@ -42,7 +42,7 @@ def test_the_rate_is_high_where_labels_are_certain(tmp_path, flipped, rate):
 
 def test_what_the_user_sets_stands(tmp_path):
     settings = {"table_learning_rate": 0.07}, {"table_shrinkage": 0.0, "metric": "logloss"}
-    files = log_with_noise(tmp_path, 0.0)
+    files = log_with_noise(tmp_path, 0.05)
     fixed, probed = on_ranks(1, chosen, files, *({"train": one} for one in settings))[0]
     assert (fixed.table_learning_rate, fixed.table_shrinkage, fixed.metric) == (0.07, None, "auc")
     assert (probed.table_shrinkage, probed.metric) == (0.0, "logloss")
@@ -94,12 +94,19 @@ def test_scaled_rates_reach_both_optimizers():
     torch.testing.assert_close(*on_ranks(1, halved_in_two_ways)[0])
 
 
-def test_a_run_prints_its_recipe_and_resumes_its_schedule_exactly(log, tmp_path):
-    flags = "--train.epochs", 3
-    printed = runs.train(1, log, tmp_path / "whole", *flags)
-    train = load_config(tmp_path / "whole/config.toml").train
-    assert f"--train.table-shrinkage {train.table_shrinkage:g} --train.rate-decay" in printed
+def test_a_run_resumes_its_schedule_exactly(log, tmp_path):
+    flags = "--train.epochs", 3, "--train.table-shrinkage", 1, "--train.rate-decay", 0.5
+    runs.train(1, log, tmp_path / "whole", *flags)
     stop = runs.After(runs.STEPS_PER_EPOCH + 7, runs.terminate, rank=0)
     runs.train(1, log, tmp_path / "cut", *flags, sabotage=stop, expect=143)
-    assert "Recipe" not in runs.train(1, log, tmp_path / "cut", *flags)
+    runs.train(1, log, tmp_path / "cut", *flags)
     runs.assert_same_outcome(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_run_prints_and_stores_its_recipe_and_probes_only_once(tmp_path):
+    flags = ["--data.path", log_with_noise(tmp_path, 0.05).path, "--data.label", "click"]
+    flags += ["--out", tmp_path / "run", "--train.max-steps"]
+    first, second = (aefs("train", *flags, steps) for steps in (3, 6))
+    assert "--train.table-learning-rate 0.4" in first.stderr
+    assert second.returncode == 0 and "Recipe" not in second.stderr
+    assert load_config(tmp_path / "run/config.toml").train.table_learning_rate == 0.4
