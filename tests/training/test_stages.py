@@ -58,7 +58,7 @@ def config_of(folder, method, model=None, train=None):
     files = {f"{split}_path": str(folder / f"{split}.parquet") for split in ("valid", "test")}
     small = {"method": method, "backbone": "mlp", "dim": 4, "hidden": [16], "search_epochs": 3}
     schedule = {"batch_size": 250, "epochs": 2, "validations_per_epoch": 1, "patience": 0}
-    schedule |= {"metric": "logloss"}
+    schedule |= {"metric": "logloss", "table_learning_rate": 0.05}
     return Config().updated(
         {
             "data": {"path": str(folder / "train.parquet"), "label": "click"} | files,
