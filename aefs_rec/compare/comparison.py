@@ -3,6 +3,7 @@
 import logging
 import statistics
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice, product
 from pathlib import Path, PurePath
@@ -10,22 +11,28 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from aefs_rec.compare.contenders import Contender, list_contenders
+from aefs_rec.compare.equal_memory import equal_memory_controls
+from aefs_rec.compare.paired import Difference, difference, estimate, measure
 from aefs_rec.compare.report import render_page
-from aefs_rec.compare.verdict import Model, Results, Trial, decide, difference, estimate
+from aefs_rec.compare.verdict import Model, Results, Trial, decide, measured
 from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
+from aefs_rec.config.training import Metric
 from aefs_rec.data.files import check_not_input
 from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.process import own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import write_json, write_whole
-from aefs_rec.training.evaluate import TrainedRun
-from aefs_rec.training.job import data_of_run, resolve_in, train_on
+from aefs_rec.training.evaluate import TrainedRun, measure_rows
+from aefs_rec.training.job import data_of_run, load_data, resolve_in, train_on
+from aefs_rec.training.recipe import CHOSEN
 from aefs_rec.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -39,30 +46,32 @@ class _Record(msgspec.Struct):
 
     config: Config
     data_fingerprint: str
-    trial: Trial
+    trial: dict[str, Any]
 
 
 def run_trial(world: World, config: Config, data: Prepared, root: Path, name: str) -> Trial:
     out = root / name
-    config, file = resolve_in(out, config, data, world), out / "trial.json"
+    folder, file = RunFolder(out, config.model.backbones), out / "trial.json"
+    wanted = resolve_in(out, config, data, world)
 
-    folder = RunFolder(out, config.model.backbones)
-
-    def finished() -> Trial | None:
+    def finished() -> Trial | dict[str, Any] | None:
+        """The trial or, if its record lacks a figure, the metrics from which to measure it anew."""
         with suppress(OSError, msgspec.DecodeError, UserError):
             record = msgspec.json.decode(file.read_bytes(), type=_Record)
-            same = record.config == config == folder.config()
+            same = record.config == wanted == folder.config()
             if same and record.data_fingerprint == data.fingerprint:
-                return record.trial
+                with suppress(msgspec.ValidationError):
+                    return msgspec.convert(record.trial, Trial)
+                return folder.metrics()
         return None
 
-    if trial := world.on_first(finished):
-        return trial
-    metrics = train_on(world, config, data, out)
-    config = resolve_in(out, config, data, world)  # now with the recipe that the run chose
+    if isinstance(found := world.on_first(finished), Trial):
+        return found
+    metrics = found or train_on(world, config, data, out)
+    config = world.on_first(folder.config)  # with the recipe that the run chose
     with closing(TrainedRun(folder, world)) as run:
         trial = _figures(run, config, data, metrics | {"run": name})
-    record = msgspec.json.encode(_Record(config, data.fingerprint, trial))
+    record = msgspec.json.encode(_Record(config, data.fingerprint, msgspec.to_builtins(trial)))
     world.on_first(lambda: write_whole(file, record))
     return trial
 
@@ -72,11 +81,14 @@ def _figures(run: TrainedRun, config: Config, data: Prepared, metrics: dict[str,
     cost, rates, search = metrics["cost"], metrics["selection"]["rates"], metrics.get("search", {})
     main, aux = widths["main"], widths.get("aux", 0)
     activated = sum(field.rows * (rates[field.name] * main + aux) for field in data.schema.fields)
+    read = FieldSubset(data, schema.names)
     return Trial(
         seed=config.train.seed,
         run=metrics["run"],
         ranks=metrics["world_size"],
         device=metrics["device"],
+        recipe={key: getattr(config.train, key) for key in (*CHOSEN, "table_optimizer")},
+        valid_logloss=metrics["valid"]["logloss"],
         valid_auc=metrics["valid"]["auc"] or 0.5,  # a selector's half may hold one class only
         auc=metrics["test"]["auc"],
         logloss=metrics["test"]["logloss"],
@@ -91,19 +103,27 @@ def _figures(run: TrainedRun, config: Config, data: Prepared, metrics: dict[str,
             "bytes_sent_per_step": cost["bytes_per_step"],
             "table_bytes": sum(rank["weights"] + rank["optimizer"] for rank in metrics["memory"]),
             "training_seconds_per_sample": 1 / metrics["samples_per_second"],
-            "scoring_seconds_per_sample": _scoring_time(run, FieldSubset(data, schema.names)),
+            "scoring_seconds_per_sample": _scoring_time(run, read),
             "training_seconds": metrics["samples"] / metrics["samples_per_second"]
             + search.get("seconds", 0),
         },
         warnings=metrics["warnings"],
+        measured={
+            split: measure_rows(run.pipeline, _blocks(run, read, split), lambda: None, measure)
+            for split in ("valid", "test")
+        },
     )
+
+
+def _blocks(run: TrainedRun, data: Prepared, split: str) -> Iterator[Block]:
+    rank, size = run.pipeline.world.rank, run.pipeline.world.size
+    return data.batches(split, SCORING_ROWS * size, rank=rank, world_size=size)
 
 
 def _scoring_time(run: TrainedRun, data: Prepared) -> float:
     """From encoded rows in memory to logits, for each row."""
     world = run.pipeline.world
-    share = {"rank": world.rank, "world_size": world.size}
-    blocks = list(islice(data.batches("valid", SCORING_ROWS * world.size, **share), TIMED_BATCHES))
+    blocks = list(islice(_blocks(run, data, "valid"), TIMED_BATCHES))
     rows, passes = sum(world.gather(sum(map(len, blocks)))), []
     for _ in range(TIMED_PASSES):
         started = time.perf_counter()
@@ -127,13 +147,32 @@ def _compare_on(
 ) -> Results:
     contenders, seeds = list_contenders(config, plan, data.schema), list(dict.fromkeys(plan.seeds))
     world.on_first(lambda: _claim(out, config.data))
-    trials: dict[str, list[Trial]] = {one.label: [] for one in contenders}
-    # Seed by seed, so that a slow spell of the machine does not fall on one model's timings.
-    for number, (seed, one) in enumerate(product(seeds, contenders), 1):
-        logger.info("Run %d of %d: %r, seed %d", number, len(seeds) * len(trials), one.label, seed)
+    trials: dict[str, list[Trial]] = {}
+
+    def run(one: Contender, seed: int) -> None:
+        done = sum(map(len, trials.values()))
+        logger.info(
+            "Run %d of %d: %r, seed %d", done + 1, len(seeds) * len(contenders), one.label, seed
+        )
         seeded = one.config.updated({"train": {"seed": seed}})
-        folder = f"runs/{one.folder}/seed-{seed}"
-        trials[one.label].append(run_trial(world, seeded, data, out, folder))
+        own = world.patiently(lambda: load_data(seeded.data)) if one.min_count else data
+        trial = run_trial(world, seeded, own, out, f"runs/{one.folder}/seed-{seed}")
+        trials.setdefault(one.label, []).append(trial)
+
+    # Seed by seed, so that a slow spell of the machine does not fall on one model's timings.
+    for one in contenders:
+        run(one, seeds[0])
+    # The first seed sizes the controls, so that they stay the same when seeds are added.
+    first = [(one.config, trials[one.label][0]) for one in contenders]
+    sized = world.patiently(
+        lambda: None if world.rank else equal_memory_controls(plan, data, first)
+    )
+    controls, left_out = world.gather(sized)[0] or ([], {})
+    contenders += controls
+    for one in controls:
+        run(one, seeds[0])
+    for seed, one in product(seeds[1:], contenders):
+        run(one, seed)
     table_rows = {field.name: field.rows for field in data.schema.fields}
     models = [
         _summarise(one, _reference(one, contenders, plan), trials, config, plan, table_rows)
@@ -141,14 +180,19 @@ def _compare_on(
     ]
     results = Results(
         title=plan.title,
-        verdict=decide(models, plan.tolerance, plan.cost),
+        verdict=decide(models, plan),
+        metric=models[0].trials[0].metric,
         tolerance=plan.tolerance,
         cost=plan.cost,
         seeds=seeds,
         data=config.data.path and PurePath(config.data.path).name,
         rows=data.rows,
         table_rows=table_rows,
-        models=models,
+        models=[
+            replace(one, trials=[replace(trial, measured={}) for trial in one.trials])
+            for one in models
+        ],
+        left_out=left_out,
     )
     world.on_first(lambda: write_whole(out / "report.html", render_page(results).encode()))
     world.on_first(lambda: write_json(out / "results.json", results))
@@ -183,8 +227,11 @@ def _summarise(
     table_rows: dict[str, int],
 ) -> Model:
     own, other = trials[contender.label], trials[reference.label]
-    aucs, losses = [one.auc for one in own], [one.logloss for one in own]
-    compared = reference is not contender
+
+    def change(metric: Metric) -> Difference | None:
+        sides = (measured(side, "test", metric) for side in (own, other))
+        return None if reference is contender else difference(*sides)
+
     cost, dim = _means([trial.cost for trial in own]), base.model.dim
     cost["delta_pae"] = 1 - cost["values_per_sample"] / (len(table_rows) * dim)
     cost["delta_pae_by_size"] = 1 - cost["activated_parameters"] / (sum(table_rows.values()) * dim)
@@ -193,12 +240,14 @@ def _summarise(
         name=contender.name,
         label=contender.label,
         settings=contender.config.model,
-        auc=estimate(aucs),
-        logloss=estimate(losses),
+        min_count=contender.min_count,
+        auc=estimate([one.auc for one in own]),
+        logloss=estimate([one.logloss for one in own]),
+        valid_logloss=estimate([one.valid_logloss for one in own]),
         valid_auc=estimate([one.valid_auc for one in own]),
         reference=reference.label,
-        auc_difference=difference(aucs, [one.auc for one in other]) if compared else None,
-        logloss_difference=difference(losses, [one.logloss for one in other]) if compared else None,
+        auc_difference=change("auc"),
+        logloss_difference=change("logloss"),
         cost=cost,
         selection=_means([trial.selection for trial in own]),
         published=published.get(contender.label),

@@ -3,20 +3,22 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 
+from msgspec import Struct
+
 from aefs_rec.config.commands import CompareConfig, Variant
-from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.model import EQUAL_MEMORY, ModelConfig
 from aefs_rec.config.run import Config, Settings
 from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
 from aefs_rec.selection import method_class
 from aefs_rec.selection.top_k import TopK
 
+NETWORK = ("backbone", "dim", "hidden", "interaction_layers", "dropout", "batch_norm")
 
-@dataclass(frozen=True)
-class Contender:
+
+class Contender(Struct, frozen=True):
     name: str
     """The method's or the variant's."""
     label: str
@@ -24,21 +26,29 @@ class Contender:
     folder: str
     """The same however the lists of settings grow, so that finished runs are found again."""
     config: Config
+    min_count: int | None = None
+    """Where it is above the other models', so that its data is prepared apart."""
 
 
 def list_contenders(base: Config, plan: CompareConfig, schema: Schema) -> list[Contender]:
-    """Refuses a faulty one now, and not after the ones before it have trained."""
+    """All but the controls of equal memory, which wait for AEFS's first run.
+
+    Refuses a faulty one now, and not after the ones before it have trained.
+    """
     if base.model.stage == "search":
         raise UserError("A comparison needs whole runs: leave model.stage out.")
     names = [*dict.fromkeys(plan.methods), *(variant.name for variant in plan.variants)]
     if not names or len(set(names)) < len(names):
         raise UserError("A comparison needs methods or variants, each with a name of its own.")
+    names = [name for name in names if name not in EQUAL_MEMORY]
+    if not names:
+        raise UserError("The controls of equal memory need aefs among the methods.")
     if plan.reference not in (None, *names):
         raise UserError(f"compare.reference is {plan.reference!r}, not one of: {', '.join(names)}.")
     found: dict[str, Contender] = {}
     for backbone in plan.backbones or [base.model.backbone]:
         config = base.updated({"model": {"backbone": backbone}})
-        methods = [Variant(name, {"method": name}) for name in plan.methods]
+        methods = [Variant(name, {"method": name}) for name in plan.methods if name in names]
         for variant in (*methods, *plan.variants):
             found |= {one.folder: one for one in _settings_of(variant, config, plan, schema)}
     return list(found.values())
@@ -56,7 +66,7 @@ def _settings_of(
         model = config.model
         # A setting that the method ignores neither makes a second run nor changes the first.
         unused: Settings = {}
-        settings: list[tuple[str, bool]] = [(model.backbone, len(set(plan.backbones)) > 1)]
+        settings: list[tuple[str, bool]] = []
         if narrow:
             unused["dim"] = _equal_width(model, schema)
             settings.append((f"width {unused['dim']}", True))
@@ -70,9 +80,26 @@ def _settings_of(
             settings.append((f"aux {model.aux_dim}", len(set(aux_dims)) > 1))
         else:
             unused["aux_dim"] = ModelConfig().aux_dim
-        label = ", ".join([variant.name, *(text for text, shown in settings if shown)])
-        folder = "-".join([_slug(variant.name), *(text.replace(" ", "") for text, _ in settings)])
-        yield Contender(variant.name, label, folder, config.updated({"model": unused}))
+        yield _named(variant.name, config.updated({"model": unused}), plan, settings)
+
+
+def with_all_fields(
+    name: str, like: Config, plan: CompareConfig, key: str, value: int
+) -> Contender:
+    """`none` with another method's network, data and schedule."""
+    network = {one: getattr(like.model, one) for one in NETWORK}
+    config = Config(like.data, ModelConfig(method="none", **network), like.train)
+    return _named(name, config, plan, [(f"{key} {value}", True)])
+
+
+def _named(
+    name: str, config: Config, plan: CompareConfig, settings: list[tuple[str, bool]]
+) -> Contender:
+    """Each setting comes with whether the label shows it."""
+    settings = [(config.model.backbone, len(set(plan.backbones)) > 1), *settings]
+    label = ", ".join([name, *(text for text, shown in settings if shown)])
+    folder = "-".join([_slug(name), *(text.replace(" ", "") for text, _ in settings)])
+    return Contender(name, label, folder, config)
 
 
 def _equal_width(model: ModelConfig, schema: Schema) -> int:

@@ -7,7 +7,8 @@ import jinja2
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from aefs_rec.compare.verdict import COSTS, Difference, Estimate, Model, Results
+from aefs_rec.compare.paired import Difference, Estimate
+from aefs_rec.compare.verdict import METRICS, Model, Results, change_text, cost_share, cost_words
 from aefs_rec.config.commands import Published
 from aefs_rec.text import columns, paragraph, rates_text, size_text
 
@@ -28,10 +29,11 @@ def describe(results: Results) -> str:
     trials = [trial for model in results.models for trial in model.trials]
     machines = sorted({f"{trial.ranks} {trial.device} rank(s)" for trial in trials})
     rows = results.rows
+    left_out = "".join(f" Left out {name}: {why}." for name, why in results.left_out.items())
     return (
         f"{results.data or 'The built-in synthetic log'}: {len(results.table_rows)} fields; "
         f"{rows['train']:,} training, {rows['valid']:,} validation and {rows['test']:,} test rows. "
-        f"{len(results.seeds)} seed(s), on {' and '.join(machines)}."
+        f"{len(results.seeds)} seed(s), on {' and '.join(machines)}.{left_out}"
     )
 
 
@@ -43,8 +45,8 @@ def make_tables(results: Results) -> list[TextTable]:
 
     references = "; ".join(dict.fromkeys(model.reference for model in results.models))
     quality = (
-        f"Means over seeds, ± the 95% interval. Δ is against {references}, with the p of Welch's "
-        f"two-sided t-test; * marks p < {SIGNIFICANT}."
+        f"Means over seeds, ± the 95% interval. Δ is against {references}, on the same rows. "
+        f"Its p covers other seeds and other rows; * marks p < {SIGNIFICANT}."
     )
     cost = (
         "Auxiliary tables and models are counted. Rows and bytes are for one training step, "
@@ -56,10 +58,30 @@ def make_tables(results: Results) -> list[TextTable]:
         "selected field counts with its whole table. Neither is memory or time."
     )
     return [
+        *([_candidates(results)] if results.verdict.candidates else []),
         table("Quality on the test rows", _quality, quality),
         table("Measured cost", _cost, cost),
         table("The paper's savings", _savings, savings),
     ]
+
+
+def _candidates(results: Results) -> TextTable:
+    verdict = results.verdict
+    header = ["Model", f"Δ {METRICS[results.metric][0]}", "Bytes", "Time", "Memory", "Standing"]
+    rows = [
+        [
+            one.label,
+            change_text(one.change),
+            *map("{:.0%}".format, one.shares.values()),
+            one.standing,
+        ]
+        for one in verdict.candidates
+    ]
+    note = (
+        "The cheapest first. Δ is on the same validation rows, with its 95% interval over seeds "
+        f"and rows. The costs are shares of {verdict.baseline}'s."
+    )
+    return TextTable(f"Against {verdict.baseline}", note, header, rows)
 
 
 def _quality(model: Model) -> dict[str, str]:
@@ -152,19 +174,33 @@ class Axis:
 
 
 def make_plot(results: Results) -> dict[str, object]:
-    """Validation AUC against cost, as a share of the baseline's or else the dearest model's."""
-    (key, words), models = COSTS[results.cost], results.models
-    baseline = next((one for one in models if one.label == results.verdict.baseline), None)
-    unit = baseline or max(models, key=lambda one: one.cost[key])
-    costs = [model.cost[key] / unit.cost[key] for model in models]
-    least = baseline.valid_auc.mean - results.tolerance if baseline else None
-    aucs = [one.valid_auc.mean for one in models] + ([] if least is None else [least])
+    """The metric against cost, as a share of the baseline's or else the dearest model's.
+
+    With a verdict it shows the candidates' differences, since the verdict goes by their intervals.
+    """
+    verdict, models, (name, sign) = results.verdict, results.models, METRICS[results.metric]
+    baseline = next((one for one in models if one.label == verdict.baseline), None)
+    unit = baseline or max(models, key=lambda one: cost_share(one, models[0], results.cost))
+    figures = {one.label: one.valid(results.metric) for one in models}
+    limit, title = None, f"Validation {name}"
+    if baseline:
+        figures = {unit.label: Estimate(0)} | {one.label: one.change for one in verdict.candidates}
+        limit, title = -sign * results.tolerance, f"Change in validation {name}"
+    costs = {one.label: cost_share(one, unit, results.cost) for one in models}
+    points = [(label, costs[label], figure) for label, figure in figures.items()]
+    means = [one.mean for one in figures.values()] + ([] if limit is None else [limit])
     # One noisy model's interval would squeeze all the marks together, so the plot may cut it.
-    margins = [one.valid_auc.mean - one.valid_auc.low for one in models if one.valid_auc.low]
-    margin = min(max(margins, default=0), (max(aucs) - min(aucs)) / 4)
-    x, y = Axis(0.9 * min(costs), max(costs)), Axis(min(aucs) - margin, max(aucs) + margin)
-    title = f"{words.capitalize()}, against {unit.label}"
-    return {"x": x, "y": y, "x_title": title, "costs": costs, "least_auc": least}
+    margins = [one.mean - one.low for one in figures.values() if one.low is not None]
+    margin = min(max(margins, default=0), (max(means) - min(means)) / 2)
+    shown = [costs[label] for label in figures]
+    return {
+        "x": Axis(0.9 * min(shown), max(shown)),
+        "y": Axis(min(means) - margin, max(means) + margin),
+        "title": f"{title} against cost",
+        "x_title": f"{cost_words(results.cost).capitalize()}, against {unit.label}",
+        "points": points,
+        "limit": limit,
+    }
 
 
 def render_page(results: Results) -> str:

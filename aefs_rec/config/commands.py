@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 from tyro.conf import DisallowNone, Suppress
 
 from aefs_rec.config.data import Format, Text
-from aefs_rec.config.model import ComparedMethod, Width
+from aefs_rec.config.model import EQUAL_MEMORY, ComparedMethod, Width
 from aefs_rec.config.run import Settings, read_settings
 from aefs_rec.config.section import Dtype, Section, Share, checked
 from aefs_rec.config.training import Seed
 
-CostName = Literal["bytes", "time", "memory"]
+CostName = Literal["all", "bytes", "time", "memory"]
 
 
 class Variant(Section, frozen=True):
@@ -34,8 +34,15 @@ class Published(Section, frozen=True, omit_defaults=True):
 
 
 class CompareConfig(Section, frozen=True):
-    methods: tuple[ComparedMethod, ...] = ("aefs", "none", "static", "random", "narrow")
-    """narrow is all fields at AEFS's bytes. The flag replaces the file's variants too."""
+    methods: tuple[ComparedMethod, ...] = (
+        "aefs",
+        "none",
+        "static",
+        "random",
+        "narrow",
+        *EQUAL_MEMORY,
+    )
+    """narrow has AEFS's bytes and equal-* its memory. The flag replaces the file's variants too."""
     seeds: Annotated[tuple[Seed, ...], Meta(min_length=1)] = (0, 1, 2)
     """Values of train.seed to try."""
     keeps: tuple[Share, ...] = ()
@@ -45,11 +52,11 @@ class CompareConfig(Section, frozen=True):
     backbones: tuple[str, ...] = ()
     """Values of model.backbone to try."""
     tolerance: Annotated[float, Meta(ge=0, le=0.5)] = 0.002
-    """The AUC that a cheaper model may lose."""
-    cost: CostName = "bytes"
-    """What the verdict saves: table bytes read a step, training time or memory."""
+    """What a cheaper model may lose in train.metric: AUC, or log loss."""
+    cost: CostName = "all"
+    """What the verdict saves: table bytes read a step, training time, memory, or their mean."""
     reference: DisallowNone[str | None] = None
-    """The method or variant that the t-tests are against. Without it, `none` or else the first."""
+    """The method or variant that the tables compare with. Without it, `none` or else the first."""
     title: Suppress[str] = "Does selection pay?"
     variants: Suppress[tuple[Variant, ...]] = ()
     published: Suppress[dict[Format, dict[str, Published]]] = msgspec.field(default_factory=dict)

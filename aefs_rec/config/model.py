@@ -24,6 +24,8 @@ METHODS = {
     "shark": "field_search:SharkSearch",
     "sfs": "field_search:SFSSearch",
 }
+EQUAL_MEMORY = ("equal-dim", "equal-min-count")
+"""In a comparison: `none` with the width, or the `min_count`, that gives AEFS's table memory."""
 
 if TYPE_CHECKING:
     MethodName = str
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 else:
     MethodName = Literal[*METHODS]
     # `narrow` is `none` at the width that looks up as many values for a sample as AEFS does.
-    ComparedMethod = Literal[MethodName, "narrow"]
+    ComparedMethod = Literal[MethodName, "narrow", *EQUAL_MEMORY]
 
 
 ControllerName = Literal["gain", "adafs", "mvfs"]

@@ -35,19 +35,19 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def _measure(
+def measure_rows(
     pipeline: Pipeline,
     blocks: Iterator[Block],
     after_block: Callable[[], None],
     figures: Callable[[ScoredRows], T],
 ) -> T:
-    """`blocks` are this rank's rows. Rank 0 takes `figures` of all ranks' rows, for every rank."""
+    """`blocks` are this rank's shares. Rank 0 takes `figures` of all rows in order, for all."""
     parts = []
     for scored in pipeline.score(blocks):
         mask = None if scored.choice.mask is None else scored.choice.mask.cpu()
         parts.append(ScoredRows.of(scored.block, scored.logits.cpu().numpy(), mask))
         after_block()
-    gathered = pipeline.world.gather_on_first(parts)
+    gathered = zip(*pipeline.world.gather_on_first(parts), strict=True)
     return pipeline.world.on_first(lambda: figures(join(chain.from_iterable(gathered))))
 
 
@@ -55,7 +55,9 @@ def evaluate(
     pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
 ) -> tuple[Quality, Selection]:
     names = pipeline.schema.names
-    return _measure(pipeline, blocks, after_block, lambda it: (it.quality(), it.selection(names)))
+    return measure_rows(
+        pipeline, blocks, after_block, lambda it: (it.quality(), it.selection(names))
+    )
 
 
 def validate(
@@ -63,14 +65,14 @@ def validate(
 ) -> tuple[Quality, Shift | None]:
     """Fits the model's shift to the rows, if it is to be calibrated, and then measures it."""
     if not pipeline.config.train.calibrate:
-        return _measure(pipeline, blocks, after_block, ScoredRows.quality), None
+        return measure_rows(pipeline, blocks, after_block, ScoredRows.quality), None
 
     def calibrated(rows: ScoredRows) -> tuple[Quality, Shift]:
         logits = rows.logits - pipeline.method.shift.item()
         shift = calibrating_shift(logits, rows.labels, rows.weights, imbalance)
         return replace(rows, logits=logits + shift.applied).quality(), shift
 
-    quality, shift = _measure(pipeline, blocks, after_block, calibrated)
+    quality, shift = measure_rows(pipeline, blocks, after_block, calibrated)
     pipeline.method.shift.fill_(shift.applied)
     return quality, shift
 

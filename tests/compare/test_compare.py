@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from html.parser import HTMLParser
+from itertools import product
 
 import msgspec
 import numpy as np
@@ -37,10 +39,27 @@ title = "<i>ads</i>"
 methods = ["none", "aefs", "narrow"]
 seeds = [0, 1]
 tolerance = 0.5
+cost = "bytes"
 variants = [{{ name = "{VARIANT}", model = {{ method = "shark" }} }}]
 
 [compare.published.parquet]
 aefs = {{ auc = 0.1234 }}
+"""
+SKEWED = """
+[data]
+label = "click"
+min_count = 1
+count_held_out = true
+fields = [
+    { name = "user", min_count = 1 },
+    { name = "item" },
+    { name = "shop", hash_rows = 500 },
+    { name = "tags", kind = "multi", table = "item" },
+]
+
+[train]
+max_steps = 2
+table_learning_rate = 0.05
 """
 
 
@@ -155,6 +174,63 @@ def test_mistakes_exit_2_before_anything_trains(out, flags):
         assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
         assert "Training" not in done.stderr
     assert (out / "results.json").read_bytes() == before
+
+
+def test_a_record_without_the_rows_errors_is_measured_anew_on_any_ranks(out, flags, tmp_path):
+    copy = shutil.copytree(out, tmp_path / "out")
+    run = copy / "runs/aefs-deepfm-keep0.5-aux4/seed-0"  # It trained on two ranks.
+    record = json.loads((run / "trial.json").read_text())
+    before = record["trial"].pop("measured")
+    del record["trial"]["recipe"]
+    (run / "trial.json").write_text(json.dumps(record))
+    shutil.rmtree(run / "checkpoints")
+    done = aefs(*flags, "--out", copy)
+    assert (done.returncode, "Training" in done.stderr) == (0, False), done.stderr
+    after = json.loads((run / "trial.json").read_text())["trial"]["measured"]
+    stored = json.loads((run / "metrics.json").read_text())
+    for split, metric in product(["valid", "test"], ["auc", "logloss"]):
+        assert after[split][metric]["value"] == pytest.approx(stored[split][metric], abs=1e-4)
+        assert after[split][metric]["errors"] == pytest.approx(
+            before[split][metric]["errors"], abs=5e-5
+        )
+
+
+def test_the_controls_have_the_table_memory_that_aefs_reported(tmp_path):
+    random = np.random.default_rng(0)
+    user, item, *tags = (30_000 ** random.random((4, 40_000))).astype(int)
+    columns = {"user": user, "item": item, "shop": user % 7, "tags": list(np.transpose(tags))}
+    pq.write_table(
+        pa.table(columns | {"click": random.random(40_000) < 0.3}), tmp_path / "log.parquet"
+    )
+    (tmp_path / "config.toml").write_text(SKEWED)
+    flags = ["compare", "--config", tmp_path / "config.toml", "--out", (out := tmp_path / "out")]
+    flags += ["--data.path", tmp_path / "log.parquet", "--seeds", 0]
+    assert aefs(*flags, "--methods", "none", "aefs").returncode == 0
+    every = results_in(out).models[0].cost["table_bytes"]
+
+    def controls(share):
+        (file,) = out.glob("runs/aefs-*/seed-0/trial.json")
+        record = json.loads(file.read_text())
+        record["trial"]["cost"]["table_bytes"] = share * every
+        file.write_text(json.dumps(record))
+        done = aefs(*flags, "--methods", "none", "aefs", "equal-dim", "equal-min-count")
+        assert done.returncode == 0, done.stderr
+        return results_in(out).models[2:], " ".join(done.stdout.split())
+
+    found, text = controls(1.15)
+    assert not found and "Left out equal-dim: AEFS holds 115% of the table memory" in text
+    (narrow, fewer), _ = controls(0.4)
+    assert narrow.label == "equal-dim, width 12"
+    assert narrow.cost["table_bytes"] / every == pytest.approx(13 / 33)
+    # The table that item and tags share, the users' and the hashed one, counted from the file.
+    rows = {
+        least: sum((np.bincount(ids) >= least).sum() + 1 for ids in (user, np.append(item, tags)))
+        + 500
+        for least in range(1, 20)
+    }
+    least = min(rows, key=lambda one: abs(rows[one] / rows[1] - 0.4))
+    assert (fewer.label, least > 1) == (f"equal-min-count, min_count {least}", True)
+    assert fewer.cost["table_bytes"] / every == pytest.approx(rows[least] / rows[1])
 
 
 def test_a_setting_that_a_method_ignores_makes_no_second_run():

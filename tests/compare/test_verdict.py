@@ -1,39 +1,53 @@
-"""The verdict, on figures that are made up to have each of its answers; and its statistics."""
+"""The verdict, on figures that are made up to have each of its answers."""
 
-import numpy as np
 import pytest
-from scipy import stats
 
-from aefs_rec.compare.verdict import Model, Trial, decide, difference, estimate
+from aefs_rec.compare import verdict as verdicts
+from aefs_rec.compare.paired import Measured, estimate
+from aefs_rec.compare.verdict import Model, Trial
+from aefs_rec.config.commands import CompareConfig
 from aefs_rec.config.model import ModelConfig
 
 RATES = {"user": 1.0, "item": 1.0, "colour": 0.0}
+SETTINGS = {"narrow": {"method": "none", "dim": 20}, "equal-min-count": {"method": "none"}}
 
 
-def model(name, auc, read, memory=1.0, spread=1e-4, seeds=3, warnings=(), **settings):
-    """`auc` is on the validation rows. The test rows rank the models the other way round."""
-    settings |= {"method": "none", "dim": 20} if name == "narrow" else {"method": name}
-    cost = {"bytes_read_per_step": read, "training_seconds_per_sample": 1, "table_bytes": memory}
-    aucs = [auc + spread * (seed - 1) for seed in range(seeds)]
-    trials = [
-        Trial(seed, f"{name}/{seed}", 1, "cpu", one, 1 - one, 0.5, RATES, cost, [*warnings])
-        for seed, one in enumerate(aucs)
-    ]
+def model(name, auc, read, memory=1.0, times=(1, 1, 1), *, spread=1e-4, row_error=0.0, **settings):
+    """`auc` is on the validation rows. Test AUC ranks the models the other way round, and so does
+    validation log loss."""
+    warnings, metric = settings.pop("warnings", []), settings.pop("metric", "auc")
+
+    def trial(seed, time):
+        value = auc + spread * (seed - 1)
+        figures = dict.fromkeys(["auc", "logloss"], Measured(value, [row_error]))
+        cost = {"bytes_read_per_step": read, "training_seconds_per_sample": time}
+        return Trial(
+            *(seed, f"{name}/{seed}", 1, "cpu", {"metric": metric}, value, value, 1 - value, 0.5),
+            *(RATES, cost | {"table_bytes": memory}, warnings, {"valid": figures}),
+        )
+
+    trials = [trial(*one) for one in enumerate(times)]
     return Model(
         name=name,
         label=name,
-        settings=ModelConfig(**settings),
-        auc=estimate([1 - one for one in aucs]),
+        settings=ModelConfig(**settings | SETTINGS.get(name, {"method": name})),
+        min_count=30 if name == "equal-min-count" else None,
+        auc=estimate([one.auc for one in trials]),
         logloss=estimate([0.5]),
-        valid_auc=estimate(aucs),
+        valid_auc=estimate([one.valid_auc for one in trials]),
+        valid_logloss=estimate([one.valid_logloss for one in trials]),
         reference="none",
         auc_difference=None,
         logloss_difference=None,
-        cost=cost,
+        cost=trials[0].cost,
         selection=RATES,
         published=None,
         trials=trials,
     )
+
+
+def decide(models, tolerance=0.002, cost="all"):
+    return verdicts.decide(models, CompareConfig(tolerance=tolerance, cost=cost))
 
 
 EVERY = model("none", 0.8, 1)
@@ -52,7 +66,8 @@ EVERY = model("none", 0.8, 1)
         ([model("random", 0.8, 0.5), model("optfs", 0.8, 0.5)], "keep everything"),
         ([model("aefs", 0.8, 0.5, backbone="fm")], "keep everything"),
         ([model("aefs", 0.8, 0.5, spread=0.002), model("narrow", 0.7, 0.6)], "too noisy"),
-        ([model("aefs", 0.81, 0.5, seeds=1)], "too noisy"),
+        ([model("aefs", 0.8, 0.5, row_error=0.002)], "too noisy"),
+        ([model("aefs", 0.8, 0.5), model("equal-min-count", 0.799, 0.54)], "fewer ids"),
     ],
 )
 def test_the_cheapest_safe_model_wins_and_of_two_as_cheap_the_simpler(others, answer):
@@ -83,20 +98,50 @@ def test_there_is_no_verdict_without_all_fields_or_on_runs_with_warnings():
     assert "static, seed 0: It diverged." in verdict.reasons
 
 
-@pytest.mark.parametrize(("seeds", "other_seeds"), [(2, 2), (3, 3), (8, 4)])
-def test_intervals_and_the_t_test_equal_scipys(seeds, other_seeds):
-    random = np.random.default_rng(seeds)
-    values, others = random.normal(0.8, 0.001, seeds), random.normal(0.803, 0.003, other_seeds)
-    found, welch = difference(values, others), stats.ttest_ind(values, others, equal_var=False)
-    assert (found.p, found.low, found.high) == pytest.approx(
-        (welch.pvalue, *welch.confidence_interval())
-    )
-    mean = estimate(values)
-    assert (mean.low, mean.high) == pytest.approx(
-        stats.ttest_1samp(values, 0).confidence_interval()
-    )
+def test_one_seed_is_never_enough():
+    models = [model("none", 0.8, 1, times=[1]), model("aefs", 0.81, 0.5, times=[1])]
+    assert decide(models).answer == "too noisy"
 
 
-def test_one_seed_has_no_interval_and_equal_seeds_have_no_spread():
-    assert estimate([0.8]).low is difference([0.8], [0.7]).p is None
-    assert [difference([0.5, 0.5], [other] * 2).p for other in (0.5, 0.7)] == [1, 0]
+def test_fewer_bytes_do_not_pay_for_more_time_and_memory():
+    slow = model("aefs", 0.81, 0.4, memory=1.29, times=(1.9, 1.9, 1.9))
+    verdict = decide([EVERY, slow])
+    assert verdict.answer == "keep everything"
+    assert verdict.candidates[0].shares == {"bytes": 0.4, "time": 1.9, "memory": 1.29}
+    assert verdict.reasons[1] == "Ruled out for saving less than 5%: aefs."
+    assert "For accuracy over cost, take aefs" in verdict.reasons[2]
+    assert decide([EVERY, slow], cost="bytes").answer == "aefs"
+
+
+def test_one_slow_run_changes_no_verdict_but_is_mentioned():
+    models = [EVERY, model("narrow", 0.8, 0.6, memory=0.6, times=(1, 5, 1))]
+    assert decide(models).answer == "narrower tables"
+    assert "busy machine" in decide(models).reasons[-1]
+    assert "busy machine" not in decide(models, cost="memory").reasons[-1]
+
+
+def test_an_open_verdict_says_what_is_ruled_out_and_what_would_settle_the_rest():
+    others = [
+        model("aefs", 0.8, 0.5, spread=0.002),
+        model("narrow", 0.7985, 0.6, row_error=0.0005),
+        model("shark", 0.79, 0.3),
+        model("static", 0.8, 0.9, memory=1.15),
+    ]
+    verdict = decide([EVERY, *others])
+    assert (verdict.answer, verdict.model) == ("too noisy", None)
+    _, aefs, narrow, loses, dear = verdict.reasons
+    assert "aefs" in aefs and "More --seeds" in aefs
+    assert "narrow" in narrow and "more validation rows" in narrow
+    assert loses == "Ruled out for losing more than 0.002 AUC: shark."
+    assert dear == "Ruled out for saving less than 5%: static."
+
+
+def test_the_verdict_goes_by_the_metric_that_stopped_the_runs():
+    def answer(value, metric):
+        models = [model("none", 0.8, 1, metric=metric), model("aefs", value, 0.5, metric=metric)]
+        return decide(models).answer
+
+    assert (answer(0.81, "auc"), answer(0.79, "auc")) == ("aefs", "keep everything")
+    assert (answer(0.81, "logloss"), answer(0.79, "logloss")) == ("keep everything", "aefs")
+    mixed = decide([EVERY, model("aefs", 0.8, 0.5, metric="logloss")])
+    assert mixed.answer is None and "one train.metric" in mixed.reasons[0]
