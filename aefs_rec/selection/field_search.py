@@ -34,12 +34,12 @@ class FieldSearch(Search):
         self.fields = len(schema)
         self.quota = TopK(schema, config)
 
-    def gates(self) -> Tensor | None:
-        """[fields]: a learned factor on each, if the method has them."""
+    def gates(self, batch: Batch) -> Tensor | None:
+        """[fields] or [samples, fields]: a learned factor on each, if the method has them."""
         return None
 
     def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
-        if (gates := self.gates()) is not None:
+        if (gates := self.gates(batch)) is not None:
             main = main.scaled(gates.expand(batch.digests.shape[0], -1))
         return self.predict([main]), None
 
@@ -72,6 +72,9 @@ class FieldSearch(Search):
         leaf = embeddings.detach().requires_grad_()
         return torch.autograd.grad(self.row_losses(batch, leaf).sum(), leaf)[0]
 
+    def _uniform(self, batch: Batch, draw: int) -> Tensor:
+        return uniform_noise(batch.digests, self.fields, self.clock.seed << 32 | draw)
+
 
 class AutoFieldSearch(FieldSearch):
     """AutoField (Wang et al., WWW 2022): each field has a logit to keep it and one to drop it."""
@@ -89,14 +92,14 @@ class AutoFieldSearch(FieldSearch):
     def selector(self) -> nn.Module:
         return self.logits
 
-    def gates(self) -> Tensor:
-        """[fields]. In training, all rows of a step share one draw, on all ranks."""
+    def gates(self, batch: Batch) -> Tensor:
+        """Each row draws its own. One draw a batch, as published, has the same mean gradient, but
+        its noise takes thousands of the selector's steps to average out."""
         preference = self.logits["keep"] - self.logits["drop"]
         if self.training:
             self.temperature.fill_(max(0.01, 1 - 0.00005 * self.clock.step))
-            step = torch.full((1,), self.clock.step, device=preference.device)
             # The difference of two Gumbel noises is the logit of a uniform one.
-            preference = preference + uniform_noise(step, self.fields, self.clock.seed)[0].logit()
+            preference = preference + self._uniform(batch, self.clock.step).logit()
         return (preference / self.temperature).sigmoid()
 
     def importance(self, validation: Validation) -> Tensor:
@@ -145,11 +148,11 @@ class AutoFSSSearch(FieldSearch):
         chances = (last_first - last_first.logcumsumexp(1))[:, -self.quota.k :]
         return losses, chances[:, : self.quota.k - len(set(self.config.pinned))].sum(1)
 
-    def _uniform(self, batch: Batch, draw: int) -> Tensor:
-        return uniform_noise(batch.digests, self.fields, self.clock.seed << 32 | draw)
-
 
 FIRST_EPSILON, DECAY, DECAY_INTERVAL = 0.1, 0.9978, 100
+FIRST_STRENGTH = 0.2178
+"""Its gate is 1. ERASE's 1 gives 3.39, which speeds up the tables as much: the gates of the fields
+that learn fastest then close to undo that, and the ranking comes out reversed."""
 
 
 class LPFSSearch(FieldSearch):
@@ -159,10 +162,10 @@ class LPFSSearch(FieldSearch):
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config)
-        self.strengths = nn.Parameter(torch.ones(self.fields))
+        self.strengths = nn.Parameter(torch.full((self.fields,), FIRST_STRENGTH))
         self.register_buffer("epsilon", torch.tensor(FIRST_EPSILON))
 
-    def gates(self) -> Tensor:
+    def gates(self, batch: Batch) -> Tensor:
         x, epsilon = self.strengths, self.epsilon
         return x * x.abs() / (x.square() + epsilon) + 10 * epsilon.sqrt() * x.atan()
 
@@ -180,7 +183,7 @@ class LPFSSearch(FieldSearch):
         self.strengths.copy_(F.softshrink(self.strengths, shrinkage).where(applied, self.strengths))
 
     def importance(self, validation: Validation) -> Tensor:
-        return self.strengths.detach()
+        return self.strengths.detach().abs()  # the gate is odd, and the network absorbs a sign
 
 
 class SharkSearch(FieldSearch):

@@ -1,5 +1,7 @@
 """AdaFS and MvFS, which weigh each sample's fields after the lookup, and their controllers."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -87,6 +89,11 @@ class SoftAdaFS(Pretrained):
         super().__init__(schema, config)
         self.norm = BatchNorm(config.dim)
         self.controller = AdaFSController(len(schema), config.dim, config.dropout)
+        # Scores start nearly even. At the usual scale they are a random function of all fields,
+        # which the network learns to read, so that a useless field's weight carries the signal.
+        scores = cast(BatchNorm, self.controller.scorer[2])
+        nn.init.constant_(scores.weight, 0.05)
+        nn.init.ones_(scores.bias)
 
     @property
     def selector(self) -> nn.Module:
@@ -117,7 +124,9 @@ class HardAdaFS(SoftAdaFS):
 
     def gates(self, batch: Batch, embeddings: Tensor) -> Tensor:
         scores = super().gates(batch, embeddings).float()
-        return self.selected_weights(scores, self.quota(scores.detach(), batch))
+        weights = self.selected_weights(scores, self.quota(scores.detach(), batch))
+        # Straight through: top-k's own gradient never says that a skipped field would have helped.
+        return weights.detach() + (scores - scores.detach()) if self.training else weights
 
 
 VIEWS = 5

@@ -276,6 +276,8 @@ class Trainer:
 
 
 INTERVAL = 10
+SELECTOR_PACE = 0.125
+"""Over the root of an epoch's steps, a selector's least rate: on full Criteo the published 1e-3."""
 
 
 class Alternation:
@@ -287,7 +289,9 @@ class Alternation:
     def __init__(self, pipeline: Pipeline, data: Prepared) -> None:
         self._pipeline, self._data = pipeline, data
         selector = pipeline.method.selector
-        settings = msgspec.structs.replace(pipeline.config.train, averaging=0.0)
+        train = pipeline.config.train
+        rate = max(train.learning_rate, SELECTOR_PACE / _steps_per_epoch(data, train) ** 0.5)
+        settings = msgspec.structs.replace(train, averaging=0.0, learning_rate=rate)
         assert selector is not None and settings.batch_size is not None
         self._weights = list(selector.parameters())
         self.optimizer = DenseOptimizer(selector, settings, pipeline.world)

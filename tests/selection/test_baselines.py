@@ -45,8 +45,8 @@ def normalised(values):
     return F.batch_norm(values.flatten(0, -2), None, None, training=True).view_as(values)
 
 
-def scores(linear, embeddings):
-    return normalised(linear(embeddings.flatten(1))).relu().softmax(1)
+def scores(linear, embeddings, scale=1, shift=0):
+    return (scale * normalised(linear(embeddings.flatten(1))) + shift).relu().softmax(1)
 
 
 def mvfs_gates(controller, embeddings, sharpness):
@@ -105,7 +105,7 @@ def test_pretraining_leaves_the_controller_out(method, settings):
 
 def test_adafs_weights_sum_to_1_and_hard_selection_keeps_k():
     soft, hard, inputs = build("adafs-soft"), build("adafs"), normalised(EMBEDDINGS)
-    expected = scores(soft.controller.scorer[1], inputs)
+    expected = scores(soft.controller.scorer[1], inputs, 0.05, 1)
     for model, gates in ((soft, expected), (hard, top_k_weights(expected))):
         assert_close(model.gates(BATCH, inputs).sum(1), torch.ones(ROWS))
         assert_close(run(model), mlp(model.backbone, inputs * gates[:, :, None]))
@@ -127,11 +127,11 @@ def test_mvfs_never_removes_a_field(step, sharpness):
 def test_autofield_keeps_a_field_as_often_as_its_logits_say(first_step, temperature):
     model, preference, draws = build("autofield"), torch.linspace(-2, 2, FIELDS), []
     model.logits["keep"].data += preference
-    for step in range(first_step, first_step + 2001):
+    for step in range(first_step, first_step + 2001, 20):
         model.clock = Clock(step)
-        draws.append(model.gates() > 0.5)
+        draws.append(model.gates(BATCH) > 0.5)
     assert model.temperature.item() == pytest.approx(temperature)
-    assert_close(torch.stack(draws).float().mean(0), preference.sigmoid(), atol=0.035, rtol=0)
+    assert_close(torch.cat(draws).float().mean(0), preference.sigmoid(), atol=0.035, rtol=0)
     assert not set(model.logits.parameters()) & set(model.trained_weights())
 
 
@@ -151,8 +151,9 @@ def test_optfs_gates_start_at_1_and_apply_to_values_before_pooling():
 
 def test_lpfs_gate_and_shrinkage():
     model = build("lpfs", lpfs_penalty=2.0)
+    assert_close(model.gates(BATCH), torch.ones(FIELDS), atol=1e-3, rtol=0)
     model.strengths.data[:4] = torch.tensor([0, 1, -1, 0.1])
-    gates = model.gates()
+    gates = model.gates(BATCH)
     assert gates[:3].tolist() == pytest.approx([0, 3.393, -3.393], abs=1e-3)
     assert torch.autograd.grad(gates[0], model.strengths)[0][0] == pytest.approx(10 * 0.1**0.5)
     model.after_update(0.1, torch.tensor(False))

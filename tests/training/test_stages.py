@@ -31,7 +31,7 @@ LATE = ["adafs", "adafs-soft", "mvfs"]
 def write_log(folder):
     """One field of each kind decides the label, and one of each kind is noise."""
     random = np.random.default_rng(0)
-    for split, rows in (("train", 4000), ("valid", 4000), ("test", 1000)):
+    for split, rows in (("train", 4000), ("valid", 1000), ("test", 1000)):
         item, tags = random.integers(8, size=rows), random.integers(6, size=(rows, 2))
         age, price = random.normal(size=(2, rows))
         shop, *words = random.integers(8, size=(3, rows))
@@ -43,22 +43,10 @@ def write_log(folder):
     return folder
 
 
-def write_overfitted_log(folder):
-    """All fields are sparse, and those that are noise have enough ids to memorise rows by."""
-    random = np.random.default_rng(0)
-    for split, rows in (("train", 4000), ("valid", 1000), ("test", 1000)):
-        planted, noise = random.integers(8, size=(3, rows)), random.integers(1000, size=(3, rows))
-        clicks = random.logistic(size=rows) < 2 * (planted % 2).sum(0) - 3
-        table = pa.table([*noise, *planted, clicks], ["shop", "age", "words", *PLANTED, "click"])
-        pq.write_table(table, folder / f"{split}.parquet")
-    return folder
-
-
 def config_of(folder, method, model=None, train=None):
     files = {f"{split}_path": str(folder / f"{split}.parquet") for split in ("valid", "test")}
     small = {"method": method, "backbone": "mlp", "dim": 4, "hidden": [16], "search_epochs": 3}
     schedule = {"batch_size": 250, "epochs": 2, "validations_per_epoch": 1, "patience": 0}
-    schedule |= {"metric": "logloss", "table_learning_rate": 0.05}
     return Config().updated(
         {
             "data": {"path": str(folder / "train.parquet"), "label": "click"} | files,
@@ -68,21 +56,14 @@ def config_of(folder, method, model=None, train=None):
     )
 
 
-def train_to_find(world, folder, many_ids):
+def train_to_find(world, folder):
     # A selector that alternates takes a tenth of the steps, so it needs many.
-    many_steps = {"batch_size": 50, "epochs": 8}
-    ids = {"data": {"fields": [{"name": name} for name in ("shop", "age", "words", *PLANTED)]}}
+    many_steps = {"batch_size": 100, "epochs": 5, "learning_rate": 0.003}
     configs = {method: config_of(folder, method) for method in BY_FIELD} | {
-        "autofield": config_of(
-            folder, "autofield", {"search_epochs": 8}, {"batch_size": 100, "learning_rate": 0.01}
-        ),
+        "autofield": config_of(folder, "autofield", {"search_epochs": 5}, {"batch_size": 100}),
         "optfs": config_of(folder, "optfs", {"optfs_penalty": 0.01}),
         "mvfs": config_of(folder, "mvfs", train={"epochs": 5}),
-        # The network can ignore a field by itself. AdaFS learns of those that it overfits.
-        **{
-            method: config_of(many_ids, method, train=many_steps).updated(ids)
-            for method in LATE[:2]
-        },
+        **{method: config_of(folder, method, train=many_steps) for method in LATE[:2]},
     }
     found = {}
     for method, config in configs.items():
@@ -114,21 +95,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def found(folder, tmp_path_factory):
-    return on_ranks(1, train_to_find, folder, write_overfitted_log(tmp_path_factory.mktemp("ids")))[
-        0
-    ]
+def found(folder):
+    return on_ranks(1, train_to_find, folder)[0]
 
 
-def test_autofield_ranks_the_planted_fields_higher(found, folder):
-    """Not strictly: its noisy gates also keep a field that the network uses as a bias."""
-    search = metrics(folder / "autofield")["search"]
-    ranked = sorted(search["importance"], key=search["importance"].get, reverse=True)
-    assert set(ranked[:2]) < set(PLANTED) < set(ranked[:4])
-    assert set(search["kept"]) == set(ranked[:3])
-
-
-@pytest.mark.parametrize("method", sorted(set(BY_FIELD) - {"autofield"}))
+@pytest.mark.parametrize("method", BY_FIELD)
 def test_a_search_finds_the_planted_fields_and_retraining_drops_the_rest(found, folder, method):
     figures = metrics(folder / method)
     assert figures["search"]["kept"] == PLANTED
@@ -144,12 +115,8 @@ def test_late_selection_weighs_the_planted_fields_most(found, folder, method):
     figures = metrics(folder / method)
     planted = torch.tensor([name in PLANTED for name in figures["selection"]["rates"]])
     weights = found[method]
-    if method == "mvfs":
-        assert weights[planted].min() > weights[~planted].max(), weights
-    else:  # the network makes up for any weight, so AdaFS leans to them but ranks them loosely
-        assert weights[planted].sum() > 1.5 * weights[~planted].sum(), weights
-        assert planted[weights.argmax()]
-    assert figures["test"]["auc"] > 0.75
+    assert weights[planted].min() > weights[~planted].max(), weights
+    assert figures["test"]["auc"] > 0.85
     assert figures["cost"]["delta_el"] == 0
 
 
@@ -166,7 +133,7 @@ def test_optfs_keeps_the_planted_values_and_the_others_stay_zero(found, folder):
 
 def test_only_a_selector_alternates_and_only_at_each_tenth_step(found, folder):
     state = stored(folder / "autofield/search")
-    assert (state["selector_optimizer.step"], state["dense_optimizer.step"]) == (32, 320)
+    assert (state["selector_optimizer.step"], state["dense_optimizer.step"]) == (20, 200)
     assert "selector_optimizer.step" not in stored(folder / "mvfs")
 
 
@@ -177,7 +144,7 @@ def rows_by_use(world, config):
         vectors = pipeline.vectors
         pipeline.vectors = lambda blocks: vectors(learned.append(one) or one for one in blocks)
         alternation = Alternation(pipeline, data)
-        for step in range(1, 101):
+        for step in range(1, 61):
             pipeline.method.clock = Clock(step)
             alternation.after_step()
         uses = learned, alternation.unseen_blocks(), data.batches("valid", 1000)
@@ -186,7 +153,7 @@ def rows_by_use(world, config):
 
 def test_the_rows_that_a_selector_learns_from_do_not_judge_it(folder):
     ((learned, judging, all_rows),) = on_ranks(1, rows_by_use, config_of(folder, "adafs"))
-    assert len(learned) == 2000
+    assert len(learned) == 500
     assert judging == all_rows - learned
 
 
