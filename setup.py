@@ -35,6 +35,7 @@ setup(
         "matplotlib",
         "msgspec[toml]>=0.19",
         "numpy>=2",
+        "optuna>=4",
         "psutil",
         "pyarrow>=19",
         "safetensors>=0.5",

@@ -19,6 +19,7 @@ from aefs_rec.errors import JobFailure, UserError, exit_now
 COMMANDS = {
     "init": ("training", "Draft a config from a data file"),
     "train": ("training", "Train a model, or resume its run"),
+    "tune": ("tune", "Search for better settings, on the validation rows"),
     "compare": ("compare", "Train several methods, and say whether selection pays"),
     "evaluate": ("scoring", "Measure a model on labelled rows"),
     "predict": ("scoring", "Score rows"),

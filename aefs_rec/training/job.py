@@ -26,7 +26,7 @@ from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.recipe import CHOSEN, adapt, filled, resolve
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.stages import run_any_search
-from aefs_rec.training.trainer import Trainer
+from aefs_rec.training.trainer import Trainer, Watch
 from aefs_rec.training.warm_start import check_warm_start
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,9 @@ def load_data(
     return prepare(config, earlier, stored)
 
 
-def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[str, Any]:
+def train_on(
+    world: World, config: Config, data: Prepared, out: Path, watch: Watch | None = None
+) -> dict[str, Any]:
     """`train`, for ranks that have joined and data that is prepared."""
     config = resolve_in(out, config, data, world)
     folder = RunFolder(out, config.model.backbones)
@@ -95,7 +97,7 @@ def train_on(world: World, config: Config, data: Prepared, out: Path) -> dict[st
     ):
         if search:
             pipeline.method.take_over(search, pipeline.tables)
-        trainer = Trainer(pipeline, data, folder)
+        trainer = Trainer(pipeline, data, folder, watch)
         world.on_first(lambda: folder.record(config))
         for line in data.assumptions:
             logger.info("%s", line)

@@ -94,7 +94,7 @@ class Progress(Struct):
         return 0 < patience <= since
 
 
-class _Bar(tqdm):
+class Bar(tqdm):
     monitor_interval = 0  # or tqdm leaves a thread behind
 
 
@@ -106,7 +106,7 @@ class Monitor:
         self._shown = first = world.rank == 0
         # A log, as under TorchX, cannot redraw a line; there each validation line carries a bar.
         hidden = not (first and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO))
-        self._bar = _Bar(
+        self._bar = Bar(
             total=steps, initial=progress.step, unit="step", leave=False, disable=hidden
         )
         self._events = folder.curves / f"events.out.tfevents.{time.time():.6f}" if first else None

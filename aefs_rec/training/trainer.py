@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, count, islice, repeat
 from pathlib import Path
@@ -43,6 +43,8 @@ from aefs_rec.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
 SHRINKS_PER_EPOCH = 16
+Watch = Callable[[Progress], None]
+"""Called on all ranks after each validation. It can end the run by raising on all of them."""
 
 
 class _Stop(Exception):
@@ -76,8 +78,10 @@ def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iter
 class Trainer:
     """Every rank runs the same trainer, and takes the same decisions."""
 
-    def __init__(self, pipeline: Pipeline, data: Prepared, folder: RunFolder) -> None:
-        self.pipeline, self.data, self.folder = pipeline, data, folder
+    def __init__(
+        self, pipeline: Pipeline, data: Prepared, folder: RunFolder, watch: Watch | None = None
+    ) -> None:
+        self.pipeline, self.data, self.folder, self._watch = pipeline, data, folder, watch
         self.settings = settings = pipeline.config.train
         per_epoch = _steps_per_epoch(data, settings)
         self.last_step = min(settings.epochs * per_epoch, settings.max_steps or 2**63)
@@ -197,6 +201,8 @@ class Trainer:
                 # The last checkpoint's best model stays until a later checkpoint replaces it.
                 self.models.keep_only([progress.step, self._saved_best])
         monitor.validated()
+        if self._watch:
+            self._watch(progress)
 
     def _blocks(self, split: str) -> Iterator[Block]:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size
