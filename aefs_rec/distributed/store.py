@@ -144,15 +144,15 @@ class TrainerStore(TableStore):
             group["lr"] = rate
         self.sharded.fused_optimizer.step()  # which only hands the rate to FBGEMM
 
-    def shrink(self, strength: float, eps: float) -> None:
-        """Row-wise Adagrad's step on an L2 penalty on the main rows, decoupled from its rate.
+    def shrink(self, name: str, strength: float, eps: float) -> None:
+        """Row-wise Adagrad's step on an L2 penalty, decoupled from its rate.
 
         A row is multiplied by exp(-strength / (the root of its squared gradients + eps)), so rare
         ids lose most. Rows that never had a gradient stay as they began: bundles leave those out.
         """
-        state = self.optimizer_state()[f"main.embedding_bags.{TABLE}.weight"]
+        state = self.optimizer_state()[f"{name}.embedding_bags.{TABLE}.weight"]
         (shard,) = state[f"{TABLE}.momentum1"].local_shards()
-        blocks = self._shard("main").split(FILL_ROWS), shard.tensor.split(FILL_ROWS)
+        blocks = self._shard(name).split(FILL_ROWS), shard.tensor.split(FILL_ROWS)
         for block, squares in zip(*blocks, strict=True):
             factors = (-strength / (squares.sqrt() + eps)).exp().where(squares > 0, 1.0)
             # Factors near zero would leave subnormal numbers, on which CPUs are very slow.

@@ -153,7 +153,9 @@ class Trainer:
 
     def _follow_schedule(self, step: int) -> None:
         if strength := self._shrinkage_after(step):
-            self.pipeline.tables.shrink(strength, self.settings.table_eps)
+            # Rows that only a controller reads have such small gradients that none would be left.
+            for name in ("main", "aux") if self.pipeline.config.model.fills else ("main",):
+                self.pipeline.tables.shrink(name, strength, self.settings.table_eps)
         if self._rates_change_after(step):
             self._set_rates(step)
 

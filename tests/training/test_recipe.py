@@ -67,7 +67,7 @@ def shrink_after_a_step(world):
         before = whole_table(pipeline, "main")
         list(pipeline.train(shares(world, [random_block(MIXED, 8, 0)])))
         stepped = whole_table(pipeline, "main")
-        pipeline.tables.shrink(0.05, 0.1)
+        pipeline.tables.shrink("main", 0.05, 0.1)
         return before, stepped, whole_table(pipeline, "main")
 
 
