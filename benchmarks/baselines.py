@@ -11,6 +11,7 @@ import tyro
 from aefs_rec.compare.comparison import compare
 from aefs_rec.compare.report import render_text
 from aefs_rec.config.commands import CompareConfig, ComparedMethod, Variant
+from aefs_rec.config.model import EQUAL_MEMORY
 from aefs_rec.config.run import Config
 from benchmarks.datasets import NAMES, data_config
 
@@ -35,7 +36,9 @@ def main(
     data: Literal[*NAMES], /, out: Path, source: Path | None = None, seeds: tuple[int, ...] = (0, 1)
 ) -> None:
     config = Config(data_config(data, source)).updated(BOUNDS)
-    methods = tuple(name for name in get_args(ComparedMethod) if name != "optfs")
+    methods = tuple(
+        name for name in get_args(ComparedMethod) if name not in ("optfs", *EQUAL_MEMORY)
+    )
     plan = CompareConfig(methods=methods, variants=VARIANTS, seeds=seeds)
     print(render_text(compare(config, plan, out)))
 

@@ -92,7 +92,7 @@ class SoftAdaFS(Pretrained):
         # Scores start nearly even. At the usual scale they are a random function of all fields,
         # which the network learns to read, so that a useless field's weight carries the signal.
         scores = cast(BatchNorm, self.controller.scorer[2])
-        nn.init.constant_(scores.weight, 0.05)
+        nn.init.constant_(scores.weight, 0.125)
         nn.init.ones_(scores.bias)
 
     @property

@@ -105,7 +105,7 @@ def test_pretraining_leaves_the_controller_out(method, settings):
 
 def test_adafs_weights_sum_to_1_and_hard_selection_keeps_k():
     soft, hard, inputs = build("adafs-soft"), build("adafs"), normalised(EMBEDDINGS)
-    expected = scores(soft.controller.scorer[1], inputs, 0.05, 1)
+    expected = scores(soft.controller.scorer[1], inputs, 0.125, 1)
     for model, gates in ((soft, expected), (hard, top_k_weights(expected))):
         assert_close(model.gates(BATCH, inputs).sum(1), torch.ones(ROWS))
         assert_close(run(model), mlp(model.backbone, inputs * gates[:, :, None]))
