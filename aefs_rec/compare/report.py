@@ -58,14 +58,14 @@ def make_tables(results: Results) -> list[TextTable]:
         "selected field counts with its whole table. Neither is memory or time."
     )
     return [
-        *([_candidates(results)] if results.verdict.candidates else []),
+        *([candidates_table(results)] if results.verdict.candidates else []),
         table("Quality on the test rows", _quality, quality),
         table("Measured cost", _cost, cost),
         table("The paper's savings", _savings, savings),
     ]
 
 
-def _candidates(results: Results) -> TextTable:
+def candidates_table(results: Results) -> TextTable:
     verdict = results.verdict
     header = ["Model", f"Δ {METRICS[results.metric][0]}", "Bytes", "Time", "Memory", "Standing"]
     rows = [
@@ -79,7 +79,8 @@ def _candidates(results: Results) -> TextTable:
     ]
     note = (
         "The cheapest first. Δ is on the same validation rows, with its 95% interval over seeds "
-        f"and rows. The costs are shares of {verdict.baseline}'s."
+        f"and rows. The costs are shares of {verdict.baseline}'s. Time counts only as far as all "
+        "seeds show it."
     )
     return TextTable(f"Against {verdict.baseline}", note, header, rows)
 

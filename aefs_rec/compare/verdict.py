@@ -79,7 +79,7 @@ class Candidate(Struct, frozen=True):
     answer: Answer
     change: Difference
     """In the metric, on the validation rows."""
-    shares: dict[str, float]
+    shares: dict[CostName, float]
     """Of each cost."""
     cost: float
     """The share that the verdict goes by."""
@@ -120,7 +120,7 @@ class Results(Struct, frozen=True, kw_only=True):
     """Controls that could not be made, each with the reason."""
 
 
-COSTS = {
+COSTS: dict[CostName, tuple[str, str]] = {
     "bytes": ("bytes_read_per_step", "table bytes read a step"),
     "time": ("training_seconds_per_sample", "training time a sample"),
     "memory": ("table_bytes", "table memory"),
@@ -146,11 +146,13 @@ def cost_words(cost: CostName) -> str:
 
 def cost_share(model: Model, unit: Model, cost: CostName) -> float:
     if cost == "all":
-        return fmean(median(_shares(model, unit, name)) for name in COSTS)
-    return median(_shares(model, unit, cost))
+        return fmean(cost_share(model, unit, name) for name in COSTS)
+    shares = _shares(model, unit, cost)
+    # Other programs can make any run slow, so only what all seeds show of a time counts.
+    return median([min(shares), 1, max(shares)]) if cost == "time" else fmean(shares)
 
 
-def _shares(model: Model, unit: Model, cost: str) -> list[float]:
+def _shares(model: Model, unit: Model, cost: CostName) -> list[float]:
     """Seed by seed: the two runs of a seed had the same ranks, and were close in time."""
     key, pairs = COSTS[cost][0], zip(model.trials, unit.trials, strict=True)
     return [ours.cost[key] / theirs.cost[key] for ours, theirs in pairs]
@@ -234,7 +236,7 @@ class _Judge:
             standing = "saves too little"
         elif least >= -self.tolerance:
             standing = "within tolerance"
-        shares = {name: median(_shares(model, self.baseline, name)) for name in COSTS}
+        shares = {name: cost_share(model, self.baseline, name) for name in COSTS}
         return Candidate(model.label, answer, change, shares, cost, standing)
 
     def _change(self, model: Model, other: Model) -> Difference:

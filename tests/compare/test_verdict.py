@@ -107,14 +107,16 @@ def test_fewer_bytes_do_not_pay_for_more_time_and_memory():
     slow = model("aefs", 0.81, 0.4, memory=1.29, times=(1.9, 1.9, 1.9))
     verdict = decide([EVERY, slow])
     assert verdict.answer == "keep everything"
-    assert verdict.candidates[0].shares == {"bytes": 0.4, "time": 1.9, "memory": 1.29}
+    assert verdict.candidates[0].shares == pytest.approx(
+        {"bytes": 0.4, "time": 1.9, "memory": 1.29}
+    )
     assert verdict.reasons[1] == "Ruled out for saving less than 5%: aefs."
     assert "For accuracy over cost, take aefs" in verdict.reasons[2]
     assert decide([EVERY, slow], cost="bytes").answer == "aefs"
 
 
-def test_one_slow_run_changes_no_verdict_but_is_mentioned():
-    models = [EVERY, model("narrow", 0.8, 0.6, memory=0.6, times=(1, 5, 1))]
+def test_two_slow_runs_change_no_verdict_but_is_mentioned():
+    models = [EVERY, model("narrow", 0.8, 0.6, memory=0.6, times=(1, 5, 5))]
     assert decide(models).answer == "narrower tables"
     assert "busy machine" in decide(models).reasons[-1]
     assert "busy machine" not in decide(models, cost="memory").reasons[-1]
