@@ -308,11 +308,16 @@ class UnknownCounter:
 TOO_GOOD_AUC = 0.99
 
 
+def auc_by_chance(quality: Quality) -> float:
+    """How far above a half the AUC of random scores comes, at the 1% level."""
+    rows, positives = quality.rows, quality.positives or 0
+    return 2.33 * math.sqrt((rows + 1) / (12 * positives * (rows - positives)))
+
+
 def quality_warnings(test: Quality) -> list[str]:
     if test.auc is None or test.normalized_entropy is None or not test.positives:
         return []
-    negatives = test.rows - test.positives
-    by_chance = 2.33 * math.sqrt((test.rows + 1) / (12 * test.positives * negatives))  # at 1%
+    by_chance = auc_by_chance(test)
     if not test.normalized_entropy < 1 or test.auc - 0.5 < by_chance:
         return [
             f"The model does no better than a constant: on {test.rows:,} test rows with "

@@ -24,6 +24,8 @@ class Shape:
     fields: int
     widths: tuple[int, ...]
     """One for each part."""
+    scaled_for: int | None = None
+    """The number of fields that the model began with, if it has since gained or lost some."""
 
     @property
     def width(self) -> int:
@@ -39,13 +41,13 @@ def dense(parts: Parts) -> Tensor:
     return torch.cat([part.dense() for part in parts], 2) if len(parts) > 1 else parts[0].dense()
 
 
-def add_pair_products(logits: Tensor, parts: Parts) -> Tensor:
+def add_pair_products(logits: Tensor, parts: Parts, scaled_for: int | None = None) -> Tensor:
     """[samples]: adds the sum of the dot products of all pairs of fields, times a constant.
 
     The constant only rescales the embeddings. Without it the sum's spread grows with the fields,
     and a table rate that suits 8 of them ruins a model of 39.
     """
-    scale = FULL_PAIRS / max(math.comb(parts[0].fields, 2), FULL_PAIRS)
+    scale = FULL_PAIRS / max(math.comb(scaled_for or parts[0].fields, 2), FULL_PAIRS)
     for part in parts:
         logits = part.pair_products(scale, logits)
     return logits

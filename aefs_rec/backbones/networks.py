@@ -36,17 +36,21 @@ class FM(nn.Module):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__()
-        self.first_order = FieldLinear(shape, 1)
+        self.first_order, self.scaled_for = FieldLinear(shape, 1), shape.scaled_for
 
     def forward(self, parts: Parts) -> Tensor:
-        return add_pair_products(self.first_order(parts).squeeze(1), parts)
+        return add_pair_products(self.first_order(parts).squeeze(1), parts, self.scaled_for)
 
 
 class DeepFM(MLP):
     """DeepFM (Guo et al., 2017), without a first-order term, as the AEFS authors use it."""
 
+    def __init__(self, shape: Shape, config: ModelConfig) -> None:
+        super().__init__(shape, config)
+        self.scaled_for = shape.scaled_for
+
     def forward(self, parts: Parts) -> Tensor:
-        return add_pair_products(super().forward(parts), parts)
+        return add_pair_products(super().forward(parts), parts, self.scaled_for)
 
 
 class DCN(nn.Module):

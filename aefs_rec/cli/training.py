@@ -97,6 +97,24 @@ def name_jumps(unknown: dict[str, Any], rows: str) -> None:
             )
 
 
+def start_lines(metrics: dict[str, Any]) -> dict[str, str]:
+    start, earlier = metrics["start"], printable(metrics["ancestors"][-1]["run"])
+    lines = {}
+    if start["new"]:
+        lines["Before"] = f"{earlier} on the new rows: {quality_line(start['new'])}"
+    known = {name: one["distance"] for name, one in start["drift"].items() if one["distance"]}
+    if known:
+        most = sorted(known, key=known.__getitem__, reverse=True)[:8]
+        moved = ", ".join(f"{printable(name)}\N{NBSP}{known[name]:.0%}" for name in most)
+        lines["Drift"] = f"share of the known values that moved, most first: {moved}"
+    if change := start["logloss_change"]:
+        lines["Change"] = (
+            f"{change['mean']:+.4f} ± {change['margin']:.4f} in test log loss, from "
+            f"{start['test']['logloss']:.4f} for {earlier}"
+        )
+    return lines
+
+
 def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
     from aefs_rec.diagnosis.closing import closing_lines
 
@@ -115,6 +133,10 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
             f"best at step {metrics['best_step']:,}"
         ),
     }
+    if metrics.get("start"):
+        lines = start_lines(metrics) | lines
+        if not data["rows"]["test"]:
+            lines["Test"] = "no rows were held out: tomorrow's warm start will measure this model"
     if metrics["world_size"] > 1:
         lines["Lookups"] += f"; {size_text(cost['bytes_per_step'])} a step between ranks"
     if data["synthetic"]:

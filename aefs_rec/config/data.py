@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from aefs_rec.config.section import Count, Positive, Section, Share
+from aefs_rec.config.section import Count, Positive, Section
 from aefs_rec.errors import UserError
 
 Format = Literal["criteo", "avazu", "kdd12", "movielens", "csv", "parquet", "jsonl"]
@@ -17,6 +17,7 @@ Transform = Literal["rank", "standard", "log", "none", "quantiles", "log_squared
 Combiner = Literal["sqrtn", "mean", "sum", "normal"]
 DateOrder = Literal["dmy", "mdy"]
 HashRows = Annotated[int, Meta(ge=2, lt=2**31)]
+HeldOut = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
@@ -62,6 +63,12 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
         """Whether the field's rows come from a vocabulary or a hash."""
         return self.kind != "dense" or self.transform == "log_squared"
 
+    @property
+    def reading(self) -> str:
+        """Equal for two settings of a field that clean its cells alike."""
+        lists = self.separator, self.max_length, self.padding, self.combiner == "normal"
+        return repr((self.name, self.kind, self.has_tokens, *lists * (self.kind == "multi")))
+
     def check(self) -> None:
         multi = self.kind == "multi"
         for settings, applies, where in (
@@ -104,14 +111,16 @@ class DataConfig(Section, frozen=True):
     """Validation rows. Without it, a share of the rows at `path`."""
     test_path: str | None = None
     """Test rows. Without it, a share of the rows at `path`."""
-    valid_share: Share = 0.1
-    """Share of the rows held out for validation."""
-    test_share: Share = 0.1
-    """Share of the rows held out for the test."""
+    valid_share: HeldOut = 0.1
+    """Share of the rows held out for validation. A warm start may hold out none."""
+    test_share: HeldOut = 0.1
+    """Share of the rows held out for the test. A warm start may hold out none."""
     split_seed: Count = 0
     """Seed of the random split."""
     min_count: Positive | None = None
     """Rarer training values share the field's unknown row. Without it, the format's default."""
+    forget_after: Count = 30
+    """A warm start drops the ids that no training row has had for this many days. 0 never does."""
     count_held_out: bool = False
     """Count values in validation and test rows too, as the AEFS paper does. It leaks."""
     hash_rows: HashRows | None = None

@@ -1,9 +1,11 @@
 """The data files at a location: a file, a folder, a glob or a URI."""
 
 import glob
+import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -20,6 +22,7 @@ from aefs_rec.errors import UserError
 _NOT_DATA = re.compile(r"/(\.|_|README)[^/=]*(/|$)")
 """Markers, checksums and unfinished output, as Spark and Hadoop leave them."""
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_SIGNED_BYTES = 2**18
 _EXPORT = "Its folder also holds superseded rows: export the table to plain Parquet files."
 
 
@@ -61,6 +64,18 @@ class File:
     def sibling(self, name: str) -> "File":
         return File(self.system, str(PurePosixPath(self.path).with_name(name)))
 
+    @cached_property
+    def signature(self) -> str:
+        """Of its size, its two ends and its partition: the same after a move or a copy."""
+        try:
+            with self.system.open_input_file(self.path) as file:
+                digest = hashlib.sha256(repr((size := file.size(), self.partitions)).encode())
+                for start in (0, max(size - _SIGNED_BYTES, 0)):
+                    digest.update(file.read_at(min(size, _SIGNED_BYTES), start))
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(f"{self.path} cannot be read: {error}") from error
+        return digest.hexdigest()[:32]
+
     def identity(self) -> tuple:
         """Changes whenever the content may have."""
         info = self.system.get_file_info(self.path)
@@ -85,6 +100,12 @@ def find_files(location: str) -> list[File]:
     if not (files := [file for file in files if not _NOT_DATA.search(file.below)]):
         raise UserError(f"{location}: no data files there.")
     return files
+
+
+def exists(location: str) -> bool:
+    with suppress(UserError):
+        return bool(find_files(location))
+    return False
 
 
 def _resolve(location: str) -> tuple[fs.FileSystem, str, str]:

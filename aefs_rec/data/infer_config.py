@@ -35,6 +35,7 @@ DEFAULT_MIN_COUNT = 2
 """Above 1, so that some training rows reach the unknown row and train it."""
 _OTHER_TIME = r"(.*_)?(birth|dob|sign_?up|regist|join|releas|publish|upload|expir|last|first).*"
 _EVENT_ID = r".*(request|session|impression|query|search|event|visit|page_?view).*"
+BY_TIME = "Split by time, at"
 _KEEP = "To keep one, list it in [[data.fields]] with known_in_advance = true."
 
 
@@ -95,18 +96,23 @@ class Inference:
 
 
 def make_recipe(
-    config: DataConfig, sources: dict[str, Source], earlier: Recipe | None
+    config: DataConfig,
+    sources: dict[str, Source],
+    earlier: Recipe | None = None,
+    earlier_columns: list[str] | None = None,
 ) -> tuple[Recipe, list[str]]:
     """The recipe, and what was assumed for it. Columns are read as they were for `earlier`."""
-    if earlier and not config.fields:
-        fields = tuple(replace(one, min_count=None, hash_rows=None) for one in earlier.fields)
-        config = replace(config, fields=fields)
+    given = config
+    if earlier:
+        config = _following(config, sources, earlier, earlier_columns)
     if config.format == "criteo":  # There is nothing to find, so a terabyte is spared a reading.
         found = Inference(_listed(config), config.time, {}, {})
     else:
         found = infer(config, Sample.draw(config, sources["train"]), splits=len(sources) < 3)
     if earlier:
         found.spellings |= dict.fromkeys(earlier.columns[1:], Spelling()) | earlier.spellings
+        order = {field.name: at for at, field in enumerate(earlier.fields)}
+        found.fields.sort(key=lambda field: order.get(field.name, len(order)))
     lines = [
         f"Assumed {words}: {name_some(names, 40)}"
         for kind, words in (("sparse", "sparse"), ("dense", "dense"), ("multi", "multi-valued"))
@@ -115,9 +121,36 @@ def make_recipe(
     left_out = {name: why for name, why in found.left_out.items() if name != found.time}
     lines += [f"Left out {name!r}: it {why}" for name, why in left_out.items()][:40]
     lines += [_KEEP] * bool(left_out)
-    if found.time != config.time:
-        lines.append(f'Split by time, at {found.time!r}. data.split = "random" draws the rows.')
+    if found.time != given.time:
+        lines.append(f'{BY_TIME} {found.time!r}. data.split = "random" draws the rows.')
     return found.recipe(config, sources["train"]), lines
+
+
+def _following(
+    config: DataConfig, sources: dict[str, Source], earlier: Recipe, columns: list[str] | None
+) -> DataConfig:
+    """With the earlier time and fields where it names none, and with a field for a new column."""
+    source = sources["train"]
+    first, last = source.header(), source.header(last=True)
+    if config.split == "auto" and len(sources) < 3 and earlier.time and among(earlier.time, first):
+        config = replace(config, time=config.time or earlier.time)
+    if config.fields:
+        return config
+    fields = [replace(one, min_count=None, hash_rows=None) for one in earlier.fields]
+    left = [one for one in fields if all(among(name, first + last) for name in one.sources)]
+    if 2 * len(left) >= len(fields):  # Or else these are the wrong files, and reading will say so.
+        fields = left
+    new = [name for name in first if among(name, last) and columns and not among(name, columns)]
+    if new:
+        drafted = infer(config, Sample.draw(config, source), splits=True).fields
+        # A table of its own starts at zero, and so leaves the scores as they are.
+        fields += [
+            replace(one, table=None)
+            for one in drafted
+            if set(one.sources) <= {name.strip() for name in new}
+            and not among(one.name, [field.name for field in fields])
+        ]
+    return replace(config, fields=tuple(fields))
 
 
 def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:

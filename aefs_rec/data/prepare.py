@@ -3,11 +3,14 @@
 import hashlib
 import logging
 import os
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,41 +19,45 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig
-from aefs_rec.data.infer_config import make_recipe, with_defaults
+from aefs_rec.data.history import SPLITS_FILE, History, Notes, histograms, write_history
+from aefs_rec.data.infer_config import BY_TIME, make_recipe, with_defaults
+from aefs_rec.data.ledger import NEW, Ledger, Reading
 from aefs_rec.data.prepared import (
     MANIFEST,
     Manifest,
     Prepared,
     RowStore,
-    Splitter,
     cached,
+    measuring_as,
     record_type,
 )
 from aefs_rec.data.source import Source, map_in_order, training_sources
+from aefs_rec.data.splitting import FREE, SKIPPED, SPLITS, Repeats, Spilled, classes_of, plan_split
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.features.catalogue import Catalogue, collect, with_ids
+from aefs_rec.features.catalogue import Catalogue, Collector, id_columns, id_positions, with_ids
+from aefs_rec.features.cells import AS_WRITTEN
 from aefs_rec.features.encoder import (
     FORMAT_VERSION,
     Encoder,
+    Purpose,
     Recipe,
     Summary,
     fit_encoder,
     summarise,
 )
-from aefs_rec.features.schema import name_some
-from aefs_rec.features.vocabulary import GOLDEN, mix
+from aefs_rec.features.schema import among, name_some
+from aefs_rec.features.vocabulary import Calendar, Seen
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 6
+_CACHE_VERSION = 7
 """Raise it with any change to what preparation writes for the same input and settings."""
-SPLITS = ("train", "valid", "test")
+_CATALOGUED_ROWS = 2**24
+"""A larger first run stores no catalogue, which takes memory for each row."""
+SCORED_ROWS = 2**20
+"""The most rows of a sample on which a warm start measures the earlier model."""
 _NUMBER_SAMPLE = 2**17
 """Dense transforms are fitted on the training rows among this many, drawn at random."""
-_TIME_SAMPLE = _COMPARED_ROWS = 2**20
-_RARE_ROWS = 4096
-"""With more rows of a class, a random split gives each part its share."""
-_NEVER = 1e300
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -60,12 +67,16 @@ def cache_folder(config: DataConfig) -> Path:
 
 
 def prepare(
-    config: DataConfig, earlier: Encoder | None = None, stored: Recipe | None = None
+    config: DataConfig,
+    earlier: History | None = None,
+    stored: Recipe | None = None,
+    first_rows: int | None = None,
 ) -> Prepared:
     """Encode the input, or reuse the result of an earlier call with the same files and settings.
 
-    The encoder extends `earlier`, if that is given. `stored` is the recipe of a run of format
-    version 1, whose rows must come out as they did: nothing is inferred, moved or refused.
+    A warm start goes on from `earlier`. `stored` is the recipe of a run of format version 1, whose
+    rows must come out as they did: nothing is inferred, moved or refused. `first_rows` repeats the
+    earlier run's own preparation, from files that have since grown beyond so many rows.
     """
     config = with_defaults(config)
     sources = training_sources(config, as_given=bool(stored))
@@ -73,145 +84,38 @@ def prepare(
     def write(folder: Path) -> None:
         _log.info("Preparing %s in %s", config.path, folder.with_suffix(""))
         with TemporaryDirectory(dir=folder) as scratch:
-            build(config, sources, folder, Path(scratch), earlier, stored)
+            _Build(config, sources, folder, Path(scratch), earlier, stored, first_rows).run()
         pa.default_memory_pool().release_unused()  # Training follows in the same process.
 
     settings = replace(config, path=None, valid_path=None, test_path=None, cache=None)
     files = {split: source.identity() for split, source in sources.items()}
-    identity = [_CACHE_VERSION, FORMAT_VERSION, settings, files, stored]
+    identity = [_CACHE_VERSION, FORMAT_VERSION, settings, files, stored, first_rows]
     if earlier:
-        keys = [hashlib.sha256(one.keys.data).digest() for one in earlier.vocabularies.values()]
-        identity += [earlier.recipe, earlier.transforms, earlier.slots, keys]
-    return cached(cache_folder(config), msgspec.json.encode(identity), write, Prepared.open)
+        old = earlier.encoder
+        keys = [hashlib.sha256(one.keys.data).digest() for one in old.vocabularies.values()]
+        identity += [old.recipe, old.transforms, old.slots, old.changes, keys, earlier.notes]
+    load = partial(Prepared.open, earlier=earlier)
+    return cached(cache_folder(config), msgspec.json.encode(identity), write, load)
 
 
 def catalogue_of(
     config: DataConfig, data: Prepared, encoder: Encoder, columns: tuple[str, str]
 ) -> Catalogue:
     """Of the training rows of `data`, whose files are read again."""
-    batches = _training_batches(config, data, with_ids(encoder.recipe, columns))
-    return collect(batches, encoder, columns)
-
-
-def _training_batches(
-    config: DataConfig, data: Prepared, recipe: Recipe
-) -> Iterator[pa.RecordBatch]:
     source = training_sources(with_defaults(config), as_given=True)["train"]
-    paths, first = set(data.split_files), 0
-    source.files[:] = [file for file in source.files if file.path in paths]
-    for batch in source.clean(recipe, "train", lambda batch: batch):
-        yield batch.filter(data.splitter.assign(first, batch)[0] == 0)
-        first += len(batch)
+    paths, collector = set(data.split_files), Collector(encoder, columns)
+    source = source.of_files(file for file in source.files if file.path in paths)
+    splits = np.load(data.folder / SPLITS_FILE, mmap_mode="r")
+    for batch in source.clean(with_ids(encoder.recipe, columns), "train", lambda batch: batch):
+        batch, splits = batch.filter(splits[: len(batch)] == 0), splits[len(batch) :]
+        collector.add(encoder.encode_clean(batch), batch.columns[-2:], _times(batch))
+    if not (catalogue := collector.catalogue()):
+        raise UserError(f"The column {columns[1]!r} is empty, so there are no items.")
+    return catalogue
 
 
-def _plan_split(
-    config: DataConfig, shares: list[float], spills: list["_Spilled"], balance: bool
-) -> Splitter:
-    """With `balance`, a rare class gets into every split."""
-    (valid, test), rows = shares, int(sum(spill.classes.sum() for spill in spills))
-    test_start = rows - int(rows * test + 1e-6)
-    random = Splitter(rows, config.split_seed, (test_start - int(rows * valid + 1e-6), test_start))
-    classes = sum(spill.classes[:2] for spill in spills)
-    is_rare = balance and np.min(classes) <= _RARE_ROWS
-    if not (config.time or is_rare):
-        return random
-    sample, rare = [], []
-    for spill in spills:
-        batch = spill.load()
-        places = random.assign(spill.first_row, batch)[1]
-        order, sampled = batch["time"].to_numpy() if config.time else places, places < _TIME_SAMPLE
-        sample.append(order[sampled])
-        rare.append(order[(_classes(batch) == np.argmin(classes)) & (sampled | is_rare)])
-    of_rare = np.sort(np.concatenate(rare))
-    if not config.time:
-        dealt = np.bincount(np.searchsorted(random.cuts, of_rare, "right"), minlength=3)
-        due = np.array([1 - valid - test, valid, test]) * len(of_rare)
-        fair = np.ceil(due[1:] - 1e-6).astype(int)
-        if (dealt >= due / 2).all() or fair.sum() >= len(of_rare):
-            return random
-        splits = np.repeat([0, 1, 2], [len(of_rare) - fair.sum(), *fair])
-        return replace(random, placed=dict(zip(of_rare.tolist(), splits.tolist(), strict=True)))
-
-    times, counts = np.unique(np.concatenate(sample), return_counts=True)
-    if len(times) <= bool(valid) + bool(test):
-        raise UserError(f"{config.path}: column {config.time!r} has too few times to split by.")
-    # Rows of one time stay together: each cut is the change of time nearest to its share.
-    before = (np.cumsum(counts) - counts) / counts.sum()
-
-    def cut(share: float, low: int, end: float) -> float:
-        """Where the rows start that run up to `end`."""
-        high = int(np.searchsorted(times, end))
-        stop = 1 - test * (end < _NEVER)
-        if balance:  # At least a quarter of the share, and a row of the rare class.
-            stop = np.append(before, 1)[high]
-            high = int(np.searchsorted(before, stop - share / 4, "right"))
-        nearest = times[low + np.abs(before[low : max(high, low + 1)] - (stop - share)).argmin()]
-        earlier = of_rare[of_rare < end]
-        return float(min(nearest, earlier[-1]) if balance and len(earlier) else nearest)
-
-    last = cut(test, 1 + bool(valid), _NEVER) if test else _NEVER
-    cuts = cut(valid, 1, last) if valid else last, last
-    return replace(random, cuts=cuts, by_time=True)
-
-
-def _classes(batch: pa.RecordBatch) -> NDArray[np.int64]:
-    """0 for a negative row, 1 for a positive one, and 2 for one without weight."""
-    weighted = batch["weight"].to_numpy() > 0 if "weight" in batch.schema.names else True
-    return np.where(weighted, batch["label"].to_numpy() > 0, 2)
-
-
-class _Repeats:
-    """Finds files that hold the same rows, in any order and format, on a sample of row hashes."""
-
-    def __init__(self, sources: Collection[Source], encoder: Encoder) -> None:
-        self._paths = [path for source in sources for path in source.rows]
-        self._ends = np.cumsum([rows for source in sources for rows in source.rows.values()])
-        # Copies may lie in `key=value` folders. And given splits are read without their times.
-        keys = {key for source in sources for file in source.files for key in file.partitions}
-        self._own = [one.name not in keys for one in encoder.schema.fields if one.kind != "multi"]
-        self._timed = len(sources) == 1 and encoder.recipe.time not in (None, *keys)
-        self._parts: list[NDArray[np.int64]] = []
-
-    def add(self, first_row: int, batch: pa.RecordBatch, block: Block) -> None:
-        if len(self._paths) < 2:
-            return
-        lists = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
-        keys = np.diff(lists[block.list_offsets])
-        times = [batch["time"].to_numpy().view(np.uint64)] if self._timed else []
-        for column in (*block.ids.T[self._own], *block.values.view(np.uint32).T, *times):
-            keys = keys * GOLDEN + column.astype(np.uint64)
-        keys = mix(keys)
-        rows = np.flatnonzero(keys < 2.0**64 * _COMPARED_ROWS / self._ends[-1])
-        files = np.searchsorted(self._ends, first_row + rows, "right")
-        self._parts.append(np.stack([keys[rows].view(np.int64), files, _classes(batch)[rows] == 1]))
-
-    def refuse(self) -> None:
-        """Naturally equal rows repeat within files too, or differ in their labels."""
-        if not self._parts:
-            return
-        rows, count = np.hstack(self._parts), len(self._paths)
-        keys, files, labels = rows[:, np.lexsort(rows[1::-1])]
-        sizes, sums = np.bincount(files, minlength=count), np.zeros(count, np.uint64)
-        np.add.at(sums, files, mix((keys + labels).view(np.uint64)))
-        firsts = np.flatnonzero(np.diff(keys, prepend=0) | np.diff(files, prepend=-1))
-        runs = np.diff(firsts, append=len(keys))
-        once, twice = firsts[runs == 1], np.bincount(files[firsts[runs == 2]], minlength=count) + 3
-        shared = np.flatnonzero(keys[once[1:]] == keys[once[:-1]])
-        left, right = once[shared], once[shared + 1]
-        pairs, pair = np.unique(files[left] * count + files[right], return_inverse=True)
-        (a, b), positives = np.divmod(pairs, count), labels[left] + labels[right]
-        neither, one, both = (np.bincount(pair, positives == n) for n in range(3))
-        # Independent rows share at most 2 sqrt(twice[a] twice[b]), in expectation.
-        most = np.maximum(3 * np.sqrt(twice[a] * twice[b]), 0.02 * np.minimum(sizes[a], sizes[b]))
-        repeated = (neither + both > most) & (np.minimum(neither, both) >= 4 * one)
-        seen: dict[int, int] = {}
-        copies = [(seen.setdefault(sums[at], at), at) for at in range(count) if sizes[at] >= 30]
-        for first, second in [*zip(a[repeated], b[repeated], strict=True), *copies]:
-            if first != second:
-                raise UserError(
-                    f"{self._paths[second]} repeats rows of {self._paths[first]}, so the test "
-                    "would flatter the model. Leave out one of the files, or the rows they share."
-                )
+def _times(batch: pa.RecordBatch) -> NDArray[np.float64] | None:
+    return batch["time"].to_numpy() if "time" in batch.schema.names else None
 
 
 PILE_BYTES = 32 * 2**20
@@ -243,23 +147,6 @@ class _Shuffler:
         return map_in_order(in_order, [pile for pile in self._piles if pile.stem.exists()])
 
 
-@dataclass
-class _Spilled:
-    """A clean batch on disk. Loading it costs far less than parsing the input again."""
-
-    path: Path
-    split: str
-    list_ids: int
-    classes: NDArray[np.int64]
-    """The rows of each."""
-    first_row: int = 0
-    """Among those of all splits, training first."""
-
-    def load(self) -> pa.RecordBatch:
-        with pa.OSFile(str(self.path)) as file:
-            return pa.ipc.open_stream(file).read_next_batch()
-
-
 class _Output:
     """One split's files, with their checksums and the weight of each class."""
 
@@ -276,96 +163,271 @@ class _Output:
         self.class_weights += np.bincount(block.labels > 0, block.weights, minlength=2)
 
 
-def build(
-    config: DataConfig,
-    sources: dict[str, Source],
-    folder: Path,
-    scratch: Path,
-    earlier: Encoder | None,
-    stored: Recipe | None,
-) -> None:
-    """Write a prepared data set into `folder`. `sources` has "train" and any given splits."""
-    before = earlier.recipe if earlier else None
-    recipe, assumptions = (stored, []) if stored else make_recipe(config, sources, before)
-    sources = {split: sources[split] for split in SPLITS if split in sources}
-    spills: list[_Spilled] = []
-    for split in reversed(sources):  # The smaller ones' faults are found before the long read.
-        spills = _spill(sources[split], recipe, split, scratch) + spills
-        if split != "train" and not getattr(config, f"{split}_path"):
-            names = name_some([file.name for file in sources[split].files], 3)
-            assumptions.append(f"Took as data.{split}_path, for their names: {names}")
-    for previous, spill in pairwise(spills):
-        spill.first_row = previous.first_row + int(previous.classes.sum())
-    training = [spill for spill in spills if spill.split == "train"]
-    shares = [getattr(config, f"{split}_share") * (split not in sources) for split in SPLITS[1:]]
-    splitter = _plan_split(replace(config, time=recipe.time), shares, training, not stored)
+@dataclass
+class _Build:
+    """Writes a prepared data set into `folder`. `sources` has "train" and any given splits."""
 
-    def assigned(spill: _Spilled) -> tuple[pa.RecordBatch, NDArray, NDArray]:
-        batch = spill.load()
-        if spill.split == "train":
-            return batch, *splitter.assign(spill.first_row, batch)
-        return batch, np.full(len(batch), SPLITS.index(spill.split)), np.arange(len(batch))
+    config: DataConfig
+    sources: dict[str, Source]
+    folder: Path
+    scratch: Path
+    earlier: History | None
+    stored: Recipe | None
+    first_rows: int | None
+    recipe: Recipe = field(init=False)
+    training: list[Spilled] = field(init=False)
+    latest: float | None = None
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
-    def summary(spill: _Spilled) -> Summary:
-        batch, splits, places = assigned(spill)
-        counted = (splits == 0) | config.count_held_out
-        return summarise(recipe, batch, counted, (splits == 0) & (places < _NUMBER_SAMPLE))
+    def run(self) -> None:
+        config, earlier = self.config, self.earlier
+        self.notes = earlier.notes if earlier else Notes()
+        self.sources = {split: self.sources[split] for split in SPLITS if split in self.sources}
+        shares = [getattr(config, f"{one}_share") * (one not in self.sources) for one in SPLITS[1:]]
+        self.reused = [
+            s for s in SPLITS[1:] if s not in self.sources and not shares[SPLITS.index(s) - 1]
+        ]
+        if self.reused and not earlier:
+            raise UserError(
+                f"data.{self.reused[0]}_share is 0, which needs train.warm_start: only an earlier "
+                "model can be measured on rows that are all trained on."
+            )
+        self._read(earlier.ledger() if earlier else Ledger())
+        timed, warm = replace(config, time=self.recipe.time), bool(earlier and earlier.folder)
+        self.splitter = plan_split(timed, shares, self.training, not self.stored, warm)
+        if not self.splitter.by_time:
+            self.assumptions = [line for line in self.assumptions if not line.startswith(BY_TIME)]
+        encoder, seen = self._fit()
+        outputs = self._write(encoder, seen)
+        if "valid" in self.reused:
+            self.assumptions.append(
+                "No validation rows: one pass. Its closing check is on training rows, to calibrate"
+            )
+        if config.count_held_out:
+            self.assumptions.append("The vocabularies count validation and test rows too")
+        if empty := [name for name, known in encoder.vocabularies.items() if known.rows == 1]:
+            self.assumptions.append(f"No value occurs min_count times in: {name_some(empty)}")
+        weights = outputs["train"].class_weights
+        manifest = Manifest(
+            {split: outputs[split].rows for split in SPLITS},
+            float(weights[1] / weights.sum()),
+            float(weights.sum() / outputs["train"].rows),
+            _fingerprint(encoder, [outputs[split] for split in SPLITS]),
+            self.assumptions,
+            list(self.sources["train"].rows),
+            self.reused,
+            {name: one.rows for name, one in outputs.items() if name not in SPLITS and one.rows},
+            self.warnings,
+        )
+        (self.folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
-    _log.info("Fitting vocabularies and transforms")
-    counted = spills if config.count_held_out else training
-    encoder = fit_encoder(recipe, map_in_order(summary, counted), earlier)
-    encoder.save(folder)
+    def _read(self, ledger: Ledger) -> None:
+        """Makes the recipe, and spills the files that can hold rows to use."""
+        sources, everything = self.sources, self.sources["train"]
+        new, last, held_out = ledger.sort(everything.files)
+        if not (new or last):
+            raise self._no_new_rows()
+        sources["train"] = everything.of_files(new or last)
+        self._choose_recipe()
+        recipe, self.columns = self.recipe, sources["train"].header(last=True)
+        needed = filter(None, (*recipe.columns, recipe.weight, recipe.user, recipe.time))
+        if new and all(among(name, self.notes.columns or ()) for name in needed):
+            paths = {file.path for file in new + held_out}
+            sources["train"] = everything.of_files(f for f in everything.files if f.path in paths)
+        if passed := len(everything.files) - len(sources["train"].files):
+            self.assumptions.append(f"Passed over {passed:,} file(s) that earlier runs have read")
+        self.spills: list[Spilled] = []
+        for split in reversed(sources):  # The smaller ones' faults are found before the long read.
+            self.spills = self._spill(split) + self.spills
+            if split != "train" and not getattr(self.config, f"{split}_path"):
+                names = name_some([file.name for file in sources[split].files], 3)
+                self.assumptions.append(f"Took as data.{split}_path, for their names: {names}")
+        for previous, spill in pairwise(self.spills):
+            spill.first_row = previous.first_row + previous.rows
+        self.training = [spill for spill in self.spills if spill.split == "train"]
+        for split in reversed(sources) if ledger.index.files else ["train"]:
+            self._compare(ledger, split)
 
-    _log.info("Encoding and shuffling %s rows", f"{splitter.rows:,}")
-    record, repeats = record_type(encoder), _Repeats(sources.values(), encoder)
-    outputs = {split: _Output(RowStore(folder / split, record)) for split in SPLITS}
+    def _choose_recipe(self) -> None:
+        before, config = self.earlier.encoder.recipe if self.earlier else None, self.config
+        if recipe := self.stored or (before if self.first_rows else None):
+            self.recipe = recipe
+            return
+        self.recipe, self.assumptions = make_recipe(
+            config, self.sources, before, self.notes.columns
+        )
+        names = [one.name for one in config.fields or (before.fields if before else ())]
+        kept = [*config.ignore, *(one.name for one in self.recipe.fields)]
+        had = {one.name for one in before.fields} if before else set()
+        if lost := [name for name in names if name in had and not among(name, kept)]:
+            self.warnings.append(
+                f"The model has lost the field(s) {name_some(lost)}, which the new rows lack or "
+                "which now give the label away. If that is meant, name them in data.ignore."
+            )
 
-    def deal(spill: _Spilled) -> tuple[list[Block], NDArray[np.int64]]:
-        """The rows by split, and the places of the training rows, by which they are sorted."""
-        batch, splits, places = assigned(spill)
-        spill.path.unlink()
-        repeats.add(spill.first_row, batch, block := encoder.encode_clean(batch))
-        rows = [np.flatnonzero(splits == index) for index in range(len(SPLITS))]
-        rows[0] = rows[0][np.argsort(places[rows[0]])]
-        return [block.take(chosen) for chosen in rows], places[rows[0]]
+    def _spill(self, split: str) -> list[Spilled]:
+        source, spills = self.sources[split], list[Spilled]()
+        left = room = (self.first_rows if split == "train" else None) or 2**62
+        purpose: Purpose = "train" if split == "train" else "evaluate"
+        for batch in source.clean(self.recipe, purpose, lambda one: one):
+            if len(batch := batch[:left]):
+                spills.append(Spilled.of(batch, self.scratch / f"{split}-{len(spills)}", split))
+                left -= len(batch)
+        for file in source.files:
+            if source.rows[file.path] > room:  # It was another file then.
+                source.rows[file.path], vars(file)["signature"] = room, ""
+            room -= source.rows[file.path]
+        return spills
 
-    shuffler = _Shuffler(scratch, record, splitter.rows, sum(one.list_ids for one in training))
-    for (train, valid, test), places in map_in_order(deal, spills):
-        shuffler.add(train, places)
-        outputs["valid"].append(valid)
-        outputs["test"].append(test)
-    if not stored:
-        repeats.refuse()
-    for block in shuffler.drain():
-        outputs["train"].append(block)
+    def _compare(self, ledger: Ledger, split: str) -> None:
+        """Decides what becomes of the rows that earlier runs have read. None of theirs may test."""
+        spills, source = [one for one in self.spills if one.split == split], self.sources[split]
 
-    for split, output in outputs.items():
-        _check_classes(output, split, sources.get(split, sources["train"]), recipe)
-    if config.count_held_out:
-        assumptions.append("The vocabularies count validation and test rows too")
-    if empty := [name for name, known in encoder.vocabularies.items() if known.rows == 1]:
-        assumptions.append(f"No value occurs min_count times in: {name_some(empty)}")
-    manifest = Manifest(
-        {split: output.rows for split, output in outputs.items()},
-        float(outputs["train"].class_weights[1] / outputs["train"].class_weights.sum()),
-        float(outputs["train"].class_weights.sum() / outputs["train"].rows),
-        _fingerprint(encoder, outputs),
-        assumptions,
-        splitter,
-        list(sources["train"].rows),
-    )
-    (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        def scan(work: Callable[[int, pa.RecordBatch], Any]) -> Iterator[Any]:
+            first = spills[0].first_row
+            return map_in_order(lambda one: work(one.first_row - first, one.load()), spills)
 
+        self.reading = reading = Reading(ledger, self.recipe, source, scan, self.scratch / split)
+        if not ledger.index.files:
+            self.new_rows = len(reading.earlier)
+            return
+        self.new_rows = int(np.count_nonzero(reading.earlier == NEW))
+        trained = int(np.count_nonzero(reading.earlier == 0))
+        rule, lines = (SKIPPED, *[SPLITS.index(split)] * 3), self.assumptions
+        if split != "train" and trained == len(reading.earlier):
+            raise UserError(
+                f"An earlier run has trained on every row of {source.location}, so they would "
+                f"flatter the model. Give other rows as data.{split}_path."
+            )
+        if split == "train" and self.new_rows:
+            rule = (SKIPPED, 0, 0, FREE)
+            if held_out := len(reading.earlier) - self.new_rows - trained:
+                lines.append(f"{held_out:,} rows that are not new, and were held out, now train")
+        elif split == "train":
+            rule, trained = (0, *(at * (SPLITS[at] not in self.sources) for at in (1, 2))), 0
+            if self.reused or any(at and at not in reading.earlier for at in rule):
+                raise self._no_new_rows()
+            lines.append("No row is new: this run goes over the last run's, in the same splits")
+        if trained:
+            lines.append(
+                f"Left out {trained:,} rows of {source.location}: earlier runs trained on them"
+            )
+        if split == "train" and not reading.can_compare:
+            lines.append("A field is gone, so only files and times tell which rows are not new")
+        for spill in spills:
+            spill.earlier = reading.earlier[spill.first_row - spills[0].first_row :][: spill.rows]
+            spill.rule = rule
+            if (spill.earlier != NEW).any():
+                free = classes_of(spill.load())[spill.fixed == FREE]
+                spill.classes = np.bincount(free, minlength=3)
 
-def _spill(source: Source, recipe: Recipe, split: str, scratch: Path) -> list[_Spilled]:
-    spills: list[_Spilled] = []
-    for batch in source.clean(recipe, "train" if split == "train" else "evaluate", lambda one: one):
-        path = scratch / f"{split}-{len(spills)}.arrow"
-        with pa.OSFile(str(path), "w") as file, pa.ipc.new_stream(file, batch.schema) as writer:
-            writer.write_batch(batch)
-        ids = sum(len(one.values) for one in batch.columns if pa.types.is_large_list(one.type))
-        spills.append(_Spilled(path, split, ids, np.bincount(_classes(batch), minlength=3)))
-    return spills
+    def _no_new_rows(self) -> UserError:
+        return UserError(f"{self.config.path} has no new rows: earlier runs have trained on them.")
+
+    def _assigned(self, spill: Spilled) -> tuple[pa.RecordBatch, NDArray, NDArray]:
+        """The batch, with each row's split and its place in the shuffle."""
+        batch, fixed = spill.load(), spill.fixed
+        if spill.split != "train":
+            return batch, fixed, np.arange(len(batch))
+        splits, places = self.splitter.assign(spill.first_row, batch)
+        return batch, np.where(fixed == FREE, splits, fixed), places
+
+    def _fit(self) -> tuple[Encoder, dict[str, Seen]]:
+        config, earlier, recipe = self.config, self.earlier, self.recipe
+        times = np.array([one.times for one in self.training if len(one.times)]).reshape(-1, 2)
+        time, self.latest = times.max(0).tolist() if len(times) else (None, None)
+        time = time if recipe.spellings.get(recipe.time or "", AS_WRITTEN).kind == "time" else None
+        day = self.notes.day_at(time) if earlier and self.new_rows else self.notes.day
+        self.notes = replace(self.notes, day=day, time=time, columns=self.columns)
+        self.calendar = Calendar(day, config.forget_after)
+
+        def summary(spill: Spilled) -> Summary:
+            batch, splits, places = self._assigned(spill)
+            counted = ((splits == 0) | config.count_held_out) & (spill.earlier != 0)
+            return summarise(recipe, batch, counted, (splits == 0) & (places < _NUMBER_SAMPLE))
+
+        _log.info("Fitting vocabularies and transforms")
+        summaries = map_in_order(summary, self.spills if config.count_held_out else self.training)
+        before, seen = (earlier.encoder, earlier.seen()) if earlier else (None, {})
+        encoder = fit_encoder(recipe, summaries, before, seen, self.calendar)
+        encoder.save(self.folder)
+        return encoder, seen
+
+    def _collector(self, encoder: Encoder) -> tuple[Collector | None, list[str]]:
+        """If the log has a field for its users and one for its items. And those, in a batch."""
+        old = self.earlier and self.earlier.catalogue()
+        with suppress(UserError):
+            columns = (
+                (old.users.column, old.items.column) if old else id_columns(encoder, None, None)
+            )
+            ids = id_positions(self.recipe, columns)
+            if ids and (old or self.splitter.rows <= _CATALOGUED_ROWS):
+                before = (old, self.earlier.encoder) if old and self.earlier else None
+                return Collector(encoder, columns, self.calendar, before), ids
+        return None, []
+
+    def _write(self, encoder: Encoder, seen: dict[str, Seen]) -> dict[str, _Output]:
+        _log.info("Encoding and shuffling %s rows", f"{self.splitter.rows:,}")
+        record, repeats = record_type(encoder), Repeats(self.sources.values(), encoder)
+        outputs = {split: _Output(RowStore(self.folder / split, record)) for split in SPLITS}
+        if start := measuring_as(self.earlier.encoder, encoder) if self.earlier else None:
+            for name in ("start-new", "start-test"):
+                outputs[name] = _Output(RowStore(self.folder / name, record_type(start)))
+        collector, ids = self._collector(encoder)
+        shape = (self.splitter.rows,)
+        dealt = np.lib.format.open_memmap(self.folder / SPLITS_FILE, "w+", np.int8, shape)
+        sampled = SCORED_ROWS * self.splitter.rows // max(self.new_rows, 1)
+
+        def deal(spill: Spilled) -> tuple[dict[str, Block], NDArray[np.int64], Any]:
+            """The rows by output; the places by which the training rows are sorted; and theirs."""
+            batch, splits, places = self._assigned(spill)
+            spill.path.unlink()
+            repeats.add(spill.first_row, batch, block := encoder.encode_clean(batch))
+            rows = {split: np.flatnonzero(splits == at) for at, split in enumerate(SPLITS)}
+            new = (spill.fixed == FREE) & (places < sampled)
+            rows |= {split: np.flatnonzero(new & (splits == 0)) for split in self.reused}
+            train, times, collect = rows["train"], _times(batch), None
+            if spill.split == "train":
+                dealt[spill.first_row :][: len(batch)] = splits % SKIPPED
+            if collector:
+                named = [batch[name].take(train) for name in ids]
+                collect = partial(
+                    collector.add, block.take(train), named, None if times is None else times[train]
+                )
+            rows["train"] = train[np.argsort(places[train])]
+            blocks = {split: block.take(chosen) for split, chosen in rows.items()}
+            if start:
+                before = start.encode_from(self.recipe, batch)
+                blocks["start-test"] = before.take(rows["test"])
+                blocks["start-new"] = before.take(np.flatnonzero(new & ("test" not in self.reused)))
+            return blocks, places[rows["train"]], collect
+
+        lists = sum(one.list_ids for one in self.training)
+        shuffler = _Shuffler(self.scratch, record, self.splitter.rows, lists)
+        for blocks, places, collect in map_in_order(deal, self.spills):
+            shuffler.add(blocks.pop("train"), places)
+            for name, block in blocks.items():
+                if name != "start-test" or outputs[name].rows < SCORED_ROWS:
+                    outputs[name].append(block)
+            if collect:
+                collect()
+        if not self.stored:
+            repeats.refuse()
+        for block in shuffler.drain():
+            if not outputs["train"].rows:
+                usual = histograms(encoder.schema, [block.slice(0, _NUMBER_SAMPLE // 2)])
+                self.notes = replace(self.notes, histograms=usual)
+            outputs["train"].append(block)
+        for split in SPLITS:
+            _check_classes(
+                outputs[split], split, self.sources.get(split, self.sources["train"]), self.recipe
+            )
+        ledger = self.reading.ledger(dealt, self.latest)
+        write_history(
+            self.folder, self.notes, ledger, seen, collector.catalogue() if collector else None
+        )
+        return outputs
 
 
 def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) -> None:
@@ -385,12 +447,12 @@ def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) 
     )
 
 
-def _fingerprint(encoder: Encoder, outputs: dict[str, _Output]) -> str:
+def _fingerprint(encoder: Encoder, outputs: list[_Output]) -> str:
     schema = encoder.schema
     shape = [(field.kind, field.rows) for field in schema.fields], schema.first_rows
     digest = hashlib.sha256(msgspec.json.encode([shape, list(encoder.transforms.values())]))
     for vocabulary in encoder.vocabularies.values():
         digest.update(vocabulary.keys.data)
-    for output in outputs.values():
+    for output in outputs:
         digest.update(b"".join(part.digest() for part in output.digests))
     return digest.hexdigest()[:32]

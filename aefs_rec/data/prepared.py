@@ -7,16 +7,17 @@ import time
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from aefs_rec.data.history import History
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, ranges
 from aefs_rec.features.encoder import Encoder
@@ -166,6 +167,14 @@ def record_type(encoder: Encoder) -> np.dtype:
     return np.dtype(parts)
 
 
+def measuring_as(earlier: Encoder, now: Encoder) -> Encoder:
+    """The earlier encoder, for rows that have the later one's weights and users."""
+    encoder = copy(earlier)
+    roles = {"weight": now.recipe.weight, "user": now.recipe.user}
+    encoder.recipe = msgspec.structs.replace(earlier.recipe, **roles)
+    return encoder
+
+
 class RowStore:
     def __init__(self, stem: Path, record: np.dtype) -> None:
         self.stem, self.record = stem, record
@@ -220,28 +229,6 @@ _READ_BYTES = 4 * 2**20
 """About how much a rank reads at a time, if its batches are smaller."""
 
 
-class Splitter(msgspec.Struct, frozen=True):
-    """Gives each row a place in a shuffle of all rows, and cuts by that place or by time."""
-
-    rows: int
-    seed: int
-    cuts: tuple[float, float]
-    """Where the validation and the test rows start."""
-    by_time: bool = False
-    placed: dict[int, int] = {}
-    """The split of each row of a rare class, by its place, if the cuts would deal them badly."""
-
-    def assign(
-        self, first: int, batch: pa.RecordBatch
-    ) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
-        """For each row of the batch: its index in `SPLITS`, and its place in the shuffle."""
-        places = permute(np.arange(first, first + len(batch)), self.rows, self.seed)
-        splits = np.searchsorted(self.cuts, batch["time"] if self.by_time else places, "right")
-        for at in np.flatnonzero(np.isin(places, list(self.placed))):
-            splits[at] = self.placed[places[at]]
-        return splits, places
-
-
 @dataclass
 class Manifest:
     rows: dict[str, int]
@@ -249,28 +236,38 @@ class Manifest:
     mean_weight: float
     fingerprint: str
     assumptions: list[str]
-    splitter: Splitter
     split_files: list[str]
-    """Those whose rows the splitter deals."""
+    """Those at `data.path` that were read."""
+    reused: list[str]
+    """The splits for which no rows were held out. They hold a sample of the new training rows."""
+    start_rows: dict[str, int]
+    """Of the samples "start-new" and "start-test", which are encoded for the earlier model."""
+    warnings: list[str]
 
 
 @dataclass
 class Prepared(Manifest):
     folder: Path
     encoder: Encoder
+    earlier: History | None = None
+    """What a warm start's data goes on from."""
 
     def __post_init__(self) -> None:
         self.schema = self.encoder.schema
         self._list_bytes = {path.stem: path.stat().st_size for path in self.folder.glob("*.lists")}
 
     @classmethod
-    def open(cls, folder: Path | str) -> Self:
+    def open(cls, folder: Path | str, earlier: History | None = None) -> Self:
         folder = Path(folder)
         try:
             manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
         except (OSError, msgspec.MsgspecError) as error:
             raise UserError(f"{folder} holds no complete prepared data: {error}") from error
-        return cls(**vars(manifest), folder=folder, encoder=Encoder.load(folder))
+        return cls(**vars(manifest), folder=folder, encoder=Encoder.load(folder), earlier=earlier)
+
+    def for_start(self, earlier: Encoder) -> "Prepared":
+        """Its splits are those of `start_rows`."""
+        return replace(self, rows=self.start_rows, encoder=measuring_as(earlier, self.encoder))
 
     def batches(
         self,

@@ -105,6 +105,14 @@ class Source:
         sides = [file.sibling(name) for file in joined for name in SIDE_FILES]
         return [file.identity() for file in self.files + sides]
 
+    def of_files(self, files: Iterable[File]) -> "Source":
+        return Source(self.location, [*files], self.dialect, self.known)
+
+    def header(self, last: bool = False) -> list[str]:
+        """The names of the columns of the first file that has rows, or of the last."""
+        source = self.of_files(self.files[:: -1 if last else 1])
+        return next(source.map(lambda table: table.column_names, labelled=True))
+
     def by_split(self) -> dict[str, "Source"]:
         """The files by the split that their names or folders give. Without such names, "train"."""
         groups: dict[str, list[File]] = {}
@@ -124,7 +132,7 @@ class Source:
                 f"{self.location} is named train, valid or test. Give each split's files by "
                 "themselves: for training, as data.path, data.valid_path and data.test_path."
             )
-        return {k: Source(self.location, v, self.dialect, self.known) for k, v in groups.items()}
+        return {split: self.of_files(files) for split, files in groups.items()}
 
     def map(
         self, work: Callable[[pa.Table], R], *, labelled: bool, select: Select | None = None

@@ -16,13 +16,14 @@ from safetensors.torch import save_file
 
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.section import Dtype
-from aefs_rec.data.files import check_not_input
+from aefs_rec.data.files import check_not_input, exists
 from aefs_rec.data.prepare import catalogue_of
 from aefs_rec.data.source import encode_files
 from aefs_rec.errors import UserError
 from aefs_rec.export.onnx_graph import require_onnx, write_onnx
 from aefs_rec.features.block import Block
-from aefs_rec.features.catalogue import id_columns
+from aefs_rec.features.catalogue import Catalogue, id_columns
+from aefs_rec.features.schema import among
 from aefs_rec.metrics import ScoredRows, join, sample, sigmoid
 from aefs_rec.serving import bundle
 from aefs_rec.serving.bundle import Description, stored_dtype, write_table
@@ -124,8 +125,7 @@ def export(
     model = SavedModel(Path(run), backbones)
     check_not_input(out, options.data)
     blocks = _labelled_sample(model, options)
-    if options.catalogue or (blocks and not options.data):
-        check_not_input(out, *model.config.data.locations)
+    check_not_input(out, *filter(exists, model.config.data.locations))
     try:
         with replacing(out) as folder:
             report = _write(model, folder, options)
@@ -162,10 +162,19 @@ def _labelled_sample(model: SavedModel, options: ExportOptions) -> list[Block]:
     try:
         return sample(model.data.batches("valid", SCORING_ROWS))
     except UserError as error:
-        if options.catalogue:  # which cannot do without the data
-            raise
         logger.warning("%s", error)
         return []
+
+
+def _catalogue(model: SavedModel, options: ExportOptions) -> Catalogue:
+    """The run's own, which holds its ancestors' too, or else one from its files."""
+    named = options.user_column, options.item_column
+    if stored := model.folder.history().catalogue():
+        own = stored.users.column, stored.items.column
+        if all(not name or among(name, [one]) for name, one in zip(named, own, strict=True)):
+            return stored
+    columns = id_columns(model.encoder, *named)
+    return catalogue_of(model.config.data, model.data, model.encoder, columns)
 
 
 def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
@@ -173,8 +182,7 @@ def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
     report = Report(schema.total_rows, 4 * schema.total_rows * config.model.dim, {})
     folder.mkdir()
     if options.catalogue:
-        columns = id_columns(model.encoder, options.user_column, options.item_column)
-        catalogue = catalogue_of(config.data, model.data, model.encoder, columns)
+        catalogue = _catalogue(model, options)
         catalogue.save(folder)
         users, items = len(catalogue.users), len(catalogue.items)
         report.catalogue = CatalogueSize(users, items, [*compress(schema.names, catalogue.of_item)])

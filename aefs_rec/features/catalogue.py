@@ -4,7 +4,7 @@ They are collected from clean batches. Prepared rows will not do: they are shuff
 hashed ids have lost their names.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,9 +24,8 @@ from aefs_rec.features.block import FEATURES, Block, assemble, concatenate
 from aefs_rec.features.cells import is_empty, whole
 from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.features.schema import ITEM_NAMES, USER_NAMES, Schema, fold
-from aefs_rec.features.vocabulary import Vocabulary, hash_tokens, mix
+from aefs_rec.features.vocabulary import Calendar, Keys, Vocabulary, hash_tokens, mix
 
-Keys = NDArray[np.uint64]
 CATALOGUE, CATALOGUE_IDS = "catalogue.safetensors", ("users.parquet", "items.parquet")
 STEADY = 0.1
 """An item's field changes at most this often within an item, relative to between items."""
@@ -40,6 +39,8 @@ class Entities:
     """As tokens, in the order of their hashes."""
     features: Block
     """One row for each id, of this side's fields only."""
+    days: NDArray[np.float32]
+    """On which each was last seen."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -79,6 +80,7 @@ class Catalogue:
             pq.write_table(table, folder / file, use_dictionary=False)
             for name in FEATURES:
                 arrays[f"{side}.{name}"] = np.ascontiguousarray(getattr(entities.features, name))
+            arrays[f"{side}.days"] = entities.days
         save_file(arrays, folder / CATALOGUE)
 
     @classmethod
@@ -93,7 +95,8 @@ class Catalogue:
                 table = parquet.read(use_threads=False)
             column = (table.schema.metadata or {}).get(b"column", b"").decode() or column
             features = Block(*(arrays[f"{side}.{name}"] for name in FEATURES))
-            return Entities(column, whole(table["id"]), features)
+            days = arrays.get(f"{side}.days", np.zeros(len(table), np.float32))
+            return Entities(column, whole(table["id"]), features, days)
 
         users, items = map(entities, ("users", "items"), CATALOGUE_IDS, columns)
         return cls(arrays["of_item"], users, items, arrays["seen"], arrays["seen_offsets"])
@@ -126,9 +129,18 @@ def with_ids(recipe: Recipe, columns: tuple[str, str]) -> Recipe:
     return replace(recipe, fields=(*recipe.fields, *map(FieldConfig, columns)))
 
 
-def id_keys(batch: pa.RecordBatch) -> list[Keys]:
-    """The hashes of each row's user and item, in a batch `with_ids`."""
-    return [hash_tokens(one.dictionary)[one.indices.to_numpy()] for one in batch.columns[-2:]]
+def id_positions(recipe: Recipe, columns: tuple[str, str]) -> list[str] | None:
+    """The names under which clean batches hold the user and the item, if both are fields."""
+    sparse = {
+        fold(field.sources[0]): str(at)
+        for at, field in enumerate(recipe.fields)
+        if field.kind == "sparse"
+    }
+    return [sparse[fold(one)] for one in columns] if {*map(fold, columns)} <= {*sparse} else None
+
+
+def id_keys(ids: pa.DictionaryArray) -> Keys:
+    return hash_tokens(ids.dictionary)[ids.indices.to_numpy()]
 
 
 @dataclass(frozen=True)
@@ -137,65 +149,103 @@ class _Last:
 
     keys: Keys
     times: NDArray[np.float64]
+    days: NDArray[np.float32]
     ids: pa.Array
     features: Block
 
-    @classmethod
-    def of(cls, keys: Keys, times: NDArray[np.float64], ids: pa.Array, features: Block) -> Self:
-        order = np.lexsort((times, keys))  # Stable: of equal times, the later row wins.
-        last = order[np.append(np.diff(keys[order]) != 0, True)]
-        tokens = ids.take(last).cast(pa.large_string())
-        return cls(keys[last], times[last], tokens, features.take(last))
+    def take(self, rows: NDArray[np.int64]) -> "_Last":
+        ids, features = self.ids.take(rows).cast(pa.large_string()), self.features.take(rows)
+        return _Last(self.keys[rows], self.times[rows], self.days[rows], ids, features)
+
+    def distinct(self) -> "_Last":
+        order = self.times.argsort(kind="stable")[::-1]  # Of equal times, the later row wins.
+        return self.take(order[np.unique(self.keys[order], return_index=True)[1]])
 
     @classmethod
-    def merge(cls, parts: list[Self]) -> Self:
-        return cls.of(
+    def merge(cls, parts: list["_Last"]) -> "_Last":
+        return cls(
             np.concatenate([part.keys for part in parts]),
             np.concatenate([part.times for part in parts]),
+            np.concatenate([part.days for part in parts]),
             pa.concat_arrays([part.ids for part in parts]),
             concatenate([part.features for part in parts]),
-        )
+        ).distinct()
 
 
-def collect(
-    batches: Iterable[pa.RecordBatch], encoder: Encoder, columns: tuple[str, str]
-) -> Catalogue:
-    """From the training rows in the files' order, `with_ids`. Rows need an item to count."""
-    schema, of_item, pairs = encoder.schema, None, []
-    sides: tuple[list[_Last], ...] = ([], [])
-    for batch in batches:
-        items = batch.columns[-1]
-        if not len(batch := batch.filter(~is_empty(items.dictionary)[items.indices.to_numpy()])):
-            continue
-        block, keys = encoder.encode_clean(batch), id_keys(batch)
-        if of_item is None:
-            of_item = _item_fields(encoder, block, keys[1], columns)
-        times = batch["time"].to_numpy() if "time" in batch.column_names else np.zeros(len(batch))
-        for parts, own_keys, own_ids, own in zip(
-            sides, keys, batch.columns[-2:], (~of_item, of_item), strict=True
-        ):
-            features = assemble(schema.subset(own), len(block), [(schema, block)])
-            parts.append(_Last.of(own_keys, times, own_ids, features))
+class Collector:
+    """Makes a catalogue from training rows in the files' order, on top of an earlier one."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        columns: tuple[str, str],
+        calendar: Calendar = Calendar(),  # noqa: B008
+        earlier: tuple[Catalogue, Encoder] | None = None,
+    ) -> None:
+        self._encoder, self._columns, self._calendar = encoder, columns, calendar
+        self._earlier, self._of_item = earlier, np.zeros(0, bool)
+        self._sides: tuple[list[_Last], ...] = ([], [])
+        self._pairs: list[list[Keys]] = []
+
+    def add(self, block: Block, ids: list[pa.Array], times: NDArray[np.float64] | None) -> None:
+        """`ids` are each row's user and item, as clean columns. Rows need an item to count."""
+        rows = np.flatnonzero(~is_empty(ids[1].dictionary)[ids[1].indices.to_numpy()])
+        if not len(rows):
+            return
+        times = np.zeros(len(rows)) if times is None else times[rows]
+        if len(rows) < len(block):
+            block, ids = block.take(rows), [one.take(rows) for one in ids]
+        keys, schema = [*map(id_keys, ids)], self._encoder.schema
+        if not self._pairs:
+            self._start(block, keys[1])
+        days = np.full(len(block), self._calendar.today, np.float32)
+        for side, parts in enumerate(self._sides):
+            last = _Last(keys[side], times, days, ids[side], block).distinct()
+            fields = schema.subset(self._of_item == side)
+            features = assemble(fields, len(last.keys), [(schema, last.features)])
+            parts.append(_Last(last.keys, last.times, last.days, last.ids, features))
             if sum(len(part.keys) for part in parts[1:]) > len(parts[0].keys):
                 parts[:] = [_Last.merge(parts)]
-        pairs.append(keys)
-    if of_item is None:
-        raise UserError(f"The column {columns[1]!r} is empty, so there are no items.")
+        self._pairs.append(keys)
 
-    users, items = (
-        Entities(column, last.ids, last.features)
-        for column, last in zip(columns, map(_Last.merge, sides), strict=True)
-    )
-    codes = np.empty(end := sum(len(pair[0]) for pair in pairs), np.int64)
-    while pairs:
-        user, item = pairs.pop()
-        part = users.find(user) * len(items) + items.find(item)
-        codes[end - len(part) : end], end = part, end - len(part)
-    codes.sort()
-    codes = codes[np.append(True, codes[1:] != codes[:-1])]
-    offsets = codes.searchsorted(np.arange(len(users) + 1) * len(items))
-    codes %= len(items)
-    return Catalogue(of_item, users, items, codes.astype(np.int32), offsets)
+    def _start(self, block: Block, items: Keys) -> None:
+        encoder, schema = self._encoder, self._encoder.schema
+        self._of_item = _item_fields(encoder, block, items, self._columns)
+        if not self._earlier:
+            return
+        catalogue, before = self._earlier
+        was = dict(zip(before.schema.names, catalogue.of_item, strict=True))
+        for at, field in enumerate(schema.fields):
+            if field.side == "context" and not field.added:
+                self._of_item[at] = was[field.name]
+        for side, old in enumerate((catalogue.users, catalogue.items)):
+            stored = before.schema.subset(catalogue.of_item == side)
+            part = encoder.block_from(before, stored, old.features)
+            features = assemble(schema.subset(self._of_item == side), len(old), [part])
+            times = np.full(len(old), -np.inf)
+            self._sides[side].append(_Last(old.keys, times, old.days, old.ids, features))
+        users = catalogue.users.keys.repeat(np.diff(catalogue.seen_offsets))
+        self._pairs.append([users, catalogue.items.keys[catalogue.seen]])
+
+    def catalogue(self) -> Catalogue | None:
+        """None if no row had an item. Call it once."""
+        if not (pairs := self._pairs):
+            return None
+        sides = []
+        for column, last in zip(self._columns, map(_Last.merge, self._sides), strict=True):
+            last = last.take(np.flatnonzero(self._calendar.remembers(last.days)))
+            sides.append(Entities(column, last.ids, last.features, last.days))
+        users, items = sides
+        codes = np.empty(end := sum(len(pair[0]) for pair in pairs), np.int64)
+        while pairs:
+            user, item = map(Entities.find, sides, pairs.pop())
+            part = np.where(np.minimum(user, item) < 0, -1, user * len(items) + item)
+            codes[end - len(part) : end], end = part, end - len(part)
+        codes.sort()
+        codes = codes[np.append(True, codes[1:] != codes[:-1]) & (codes >= 0)]
+        offsets = codes.searchsorted(np.arange(len(users) + 1) * len(items))
+        codes %= len(items)
+        return Catalogue(self._of_item, users, items, codes.astype(np.int32), offsets)
 
 
 def _item_fields(

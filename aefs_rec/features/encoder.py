@@ -14,16 +14,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import FieldConfig, Format, Kind, Transform
 from aefs_rec.errors import UserError
-from aefs_rec.features.block import Block, interleave
+from aefs_rec.features.block import Block, assemble, interleave
 from aefs_rec.features.cells import AS_WRITTEN, Cells, Spelling, is_empty, shown_decimal_mark, whole
 from aefs_rec.features.multi_value import keep_values, list_lengths, list_places, read_lists
 from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Schema, find_columns
-from aefs_rec.features.vocabulary import Counts, Hashed, TokenCounter, Vocabulary, hash_tokens
+from aefs_rec.features.vocabulary import (
+    Calendar,
+    Counts,
+    Hashed,
+    Seen,
+    TokenCounter,
+    Vocabulary,
+    hash_tokens,
+)
 
 Purpose = Literal["train", "evaluate", "predict"]
 
@@ -197,8 +205,20 @@ class FittedTransform(Struct, frozen=True):
         return np.where(np.isnan(numbers), self.missing, np.nan_to_num(factors, posinf=0, neginf=0))
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""Only an encoder with `Changes` needs it. Any other is written as version 2."""
 _COMBINER_POWERS = {"sum": 0.0, "sqrtn": -0.5, "mean": -1.0}
+
+
+def _list_scales(combiner: str | None, lengths: NDArray) -> NDArray:
+    return np.maximum(lengths, 1) ** _COMBINER_POWERS[combiner or "sqrtn"]
+
+
+class Changes(Struct, frozen=True):
+    """What a model whose fields have changed needs, to score as it did: see `Schema`."""
+
+    added: tuple[str, ...] = ()
+    scaled_for: int | None = None
 
 
 class _Version(msgspec.Struct):
@@ -212,6 +232,7 @@ class _Saved(_Version):
     vocabulary_sizes: dict[str, int]
     """The tokens of these tables lie end to end in the Parquet file."""
     dropped_slots: list[str] = []
+    changes: Changes | None = None
 
 
 class Encoder:
@@ -222,6 +243,7 @@ class Encoder:
         transforms: dict[str, FittedTransform],
         slots: dict[str, int],
         dropped_slots: Collection[str] = (),
+        changes: Changes | None = None,
     ) -> None:
         """`vocabularies` is by table; `transforms` and the `normal` lists' `slots` are by field."""
         self.recipe = recipe
@@ -229,8 +251,11 @@ class Encoder:
         self.transforms = transforms
         self.slots = slots
         self.dropped_slots = sorted(dropped_slots)
+        self.changes = changes
+        added, scaled_for = astuple(changes or Changes())
         parts = [part for field in recipe.fields for part in self._parts(field)]
-        self.schema = Schema.of([part for part in parts if part.name not in dropped_slots])
+        parts = [replace(p, added=p.name in added) for p in parts if p.name not in dropped_slots]
+        self.schema = Schema.of(parts, scaled_for)
         self._positions = {name: position for position, name in enumerate(self.schema.names)}
         _check_schema(self.schema)
 
@@ -254,6 +279,45 @@ class Encoder:
 
     def table(self, field: FieldConfig) -> Vocabulary | Hashed:
         return Hashed(field.hash_rows) if field.hash_rows else self.vocabularies[field.table_name]
+
+    def shares_table(self, earlier: "Encoder", table: str) -> bool:
+        """Whether both have the table, and its rows stand for the same kind of thing."""
+
+        def meaning(encoder: Encoder) -> object:
+            names = [field.name for field in encoder.recipe.fields if field.table_name == table]
+            transforms = [encoder.transforms[name] for name in names if name in encoder.transforms]
+            kinds = [(one.transform, one.knots if one.bucketed else ()) for one in transforms]
+            return table in encoder.vocabularies or (encoder.schema.tables.get(table), kinds)
+
+        return table in self.schema.tables and meaning(self) == meaning(earlier)
+
+    def rows_from(self, earlier: "Encoder", table: str, rows: NDArray) -> NDArray[np.int64]:
+        """Where these rows of an earlier encoder's table are in this one's; -1 for nowhere."""
+        if not self.shares_table(earlier, table):
+            return np.full(len(rows), -1)
+        if table not in self.vocabularies:
+            return rows
+        found = self.vocabularies[table].find(earlier.vocabularies[table].keys[rows - 1])
+        return np.where(rows == 0, 0, np.where(found, found, -1))
+
+    def block_from(self, earlier: "Encoder", fields: Schema, block: Block) -> tuple[Schema, Block]:
+        """Rows of some of an earlier encoder's fields, with this one's ids, or else unknown."""
+        own = {one.name for one in self.schema.fields if not one.added}
+        kept = fields.subset(name in own for name in fields.names)
+        block = assemble(kept, len(block), [(fields, block)])
+        combiners = {one.name: one.combiner for one in self.recipe.fields}
+        singles, lists = block.ids.shape[1], []
+        values = np.split(block.list_ids[block.by_field()], block.list_lengths.sum(0).cumsum())
+        for at, field in enumerate(kept.fields, -singles):
+            found = self.rows_from(earlier, field.table, block.ids[:, at] if at < 0 else values[at])
+            if at < 0:
+                block.ids[:, at] = found.clip(0)
+                continue
+            known, counts = keep_values(found > 0, found, block.list_lengths[:, at])
+            lists.append(known.astype(np.int32))
+            block.list_lengths[:, at] = counts
+            block.list_scales[:, at] = _list_scales(combiners[field.name], counts)
+        return kept, dataclasses.replace(block, list_ids=interleave(lists, block.list_lengths))
 
     def _parts(self, field: FieldConfig) -> list[Field]:
         """The model's fields for one configured field."""
@@ -296,9 +360,8 @@ class Encoder:
                 found = self._list_ids(field, column)
                 known, counts = keep_values(found > 0, found, list_lengths(column))
                 lists.append(known)
-                power = _COMBINER_POWERS[field.combiner or "sqrtn"]
                 lengths[:, at - len(ids)] = counts
-                scales[:, at - len(ids)] = np.maximum(counts, 1) ** power
+                scales[:, at - len(ids)] = _list_scales(field.combiner, counts)
             elif field.has_tokens:
                 ids[at] = self.table(field).ids(column.dictionary).take(column.indices.to_numpy())
             else:
@@ -322,6 +385,18 @@ class Encoder:
             optional("user"),
         )
 
+    def encode_from(self, recipe: Recipe, batch: pa.RecordBatch) -> Block:
+        """Encode what another recipe has cleaned. A field that it lacks is unknown."""
+        places = {field.reading: str(at) for at, field in enumerate(recipe.fields)}
+        common = self.of_fields(field for field in self.recipe.fields if field.reading in places)
+        columns = {name: batch[name] for name in batch.schema.names if not name.isdecimal()}
+        columns |= {str(at): batch[places[f.reading]] for at, f in enumerate(common.recipe.fields)}
+        block = common.encode_clean(pa.record_batch(columns))
+        whole = assemble(self.schema, len(block), [(common.schema, block)])
+        return dataclasses.replace(
+            whole, labels=block.labels, weights=block.weights, users=block.users
+        )
+
     def _list_ids(self, field: FieldConfig, lists: pa.LargeListArray) -> NDArray[np.int32]:
         tokens, indices = lists.values.dictionary, lists.values.indices.to_numpy()
         return np.where(is_empty(tokens), 0, self.table(field).ids(tokens))[indices]
@@ -335,9 +410,8 @@ class Encoder:
         table = pa.table({"token": pa.chunked_array(tokens, type)})
         pq.write_table(table, folder / "vocabularies.parquet", use_dictionary=False)
         sizes = {name: len(vocabulary.tokens) for name, vocabulary in self.vocabularies.items()}
-        saved = _Saved(
-            FORMAT_VERSION, self.recipe, self.transforms, self.slots, sizes, self.dropped_slots
-        )
+        fitted = self.recipe, self.transforms, self.slots, sizes, self.dropped_slots, self.changes
+        saved = _Saved(FORMAT_VERSION if self.changes else 2, *fitted)
         (folder / "encoder.json").write_bytes(msgspec.json.encode(saved))
 
     @classmethod
@@ -360,7 +434,9 @@ class Encoder:
         recipe = saved.recipe
         if version == 1 and recipe.dialect.decimal == ".":  # It was the default, not a choice.
             recipe = replace(recipe, dialect=replace(recipe.dialect, decimal=None))
-        return cls(recipe, vocabularies, saved.transforms, saved.slots, saved.dropped_slots)
+        return cls(
+            recipe, vocabularies, saved.transforms, saved.slots, saved.dropped_slots, saved.changes
+        )
 
 
 def _check_schema(schema: Schema) -> None:
@@ -417,9 +493,17 @@ def summarise(
 
 
 def fit_encoder(
-    recipe: Recipe, summaries: Iterable[Summary], earlier: Encoder | None = None
+    recipe: Recipe,
+    summaries: Iterable[Summary],
+    earlier: Encoder | None = None,
+    seen: dict[str, Seen] | None = None,
+    calendar: Calendar = Calendar(),  # noqa: B008
 ) -> Encoder:
-    """A field that `earlier` has too keeps its tokens, its transform and its slots."""
+    """A field that `earlier` has too keeps its live tokens, its transform and its slots.
+
+    `seen` holds the earlier counts by table, and is brought up to date.
+    """
+    seen = {} if seen is None else seen
     counters: dict[str, TokenCounter] = defaultdict(TokenCounter)
     samples: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
     longest: dict[str, int] = defaultdict(int)
@@ -436,7 +520,9 @@ def fit_encoder(
         name, table = config.name, config.table_name
         if table in counters:
             kept = earlier.vocabularies.get(table) if earlier else None
-            vocabularies[table] = counters.pop(table).vocabulary(config.min_count or 1, kept)
+            vocabularies[table], seen[table] = counters.pop(table).vocabulary(
+                config.min_count or 1, calendar, kept, seen.get(table)
+            )
         if name in samples:
             transforms[name] = FittedTransform.fit(config, np.concatenate(samples[name]))
         if config.combiner == "normal":
@@ -447,4 +533,22 @@ def fit_encoder(
                 transforms[name] = earlier.transforms[name]
             if name in slots:
                 slots[name] = earlier.slots[name]
-    return Encoder(recipe, vocabularies, transforms, slots)
+    for table in seen.keys() - vocabularies.keys():
+        del seen[table]
+    encoder = Encoder(recipe, vocabularies, transforms, slots)
+    changes = earlier and _changes(earlier, encoder)
+    return Encoder(recipe, vocabularies, transforms, slots, (), changes) if changes else encoder
+
+
+def _changes(earlier: Encoder, now: Encoder) -> Changes | None:
+    """A field whose kind or table has changed counts as added."""
+    before = {(one.name, one.kind, one.table) for one in earlier.schema.fields}
+    added = tuple(
+        one.name
+        for one in now.schema.fields
+        if (one.name, one.kind, one.table) not in before or not now.shares_table(earlier, one.table)
+    )
+    if len(added) == len(now.schema):
+        raise UserError("The run to warm-start from has none of these fields.")
+    first = earlier.schema.scaled_for or len(earlier.schema)
+    return Changes(added, first) if added or first != len(now.schema) else None

@@ -31,17 +31,21 @@ class Field(Struct, frozen=True):
     rows: int
     """Rows of that table, the unknown row included."""
     side: Side = "context"
+    added: bool = False
+    """By this run, to the model that it started from."""
 
 
 class Schema(Struct, frozen=True):
     """The fields in model order: sparse, then dense, then multi-valued."""
 
     fields: tuple[Field, ...]
+    scaled_for: int | None = None
+    """The model's constants stay those of its first number of fields, if that was another."""
 
     @classmethod
-    def of(cls, fields: list[Field]) -> Self:
+    def of(cls, fields: list[Field], scaled_for: int | None = None) -> Self:
         order = ("sparse", "dense", "multi")
-        return cls(tuple(sorted(fields, key=lambda field: order.index(field.kind))))
+        return cls(tuple(sorted(fields, key=lambda field: order.index(field.kind))), scaled_for)
 
     def __len__(self) -> int:
         return len(self.fields)

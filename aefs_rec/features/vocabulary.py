@@ -4,7 +4,7 @@ The 64-bit hash of tokens never changes: saved models depend on every bit of it.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from aefs_rec.features.block import ranges
 
+Keys = NDArray[np.uint64]
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LOW_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 """Masks that keep the first 0 to 8 bytes of a word."""
@@ -134,6 +135,25 @@ class Counts:
         return cls(tokens, keys[firsts], np.add.reduceat(counts, firsts))
 
 
+class Seen(NamedTuple):
+    """A table's tokens over all days, with a row or still without, by their ascending hashes."""
+
+    keys: Keys
+    counts: NDArray[np.int32]
+    """Up to the table's `min_count`."""
+    days: NDArray[np.float32]
+    """On which each was last counted."""
+
+
+class Calendar(NamedTuple):
+    today: float = 0.0
+    forget_after: float = 0.0
+    """0 is never."""
+
+    def remembers(self, days: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return self.today - days < (self.forget_after or np.inf)
+
+
 class TokenCounter:
     """Adds up counts in time linear in the input and memory proportional to the distinct tokens."""
 
@@ -147,8 +167,29 @@ class TokenCounter:
         if self._unmerged > max(len(self._parts[0].keys), 2**16):
             self._parts, self._unmerged = [Counts.merge(self._parts)], 0
 
-    def vocabulary(self, min_count: int, kept: Vocabulary | None = None) -> Vocabulary:
-        """The tokens that are frequent enough, and all those of `kept`."""
-        old = [Counts.of(kept.tokens, np.full(len(kept.tokens), min_count))] if kept else []
-        total = Counts.merge(self._parts + old)
-        return Vocabulary(total.tokens.filter(total.counts >= min_count))
+    def vocabulary(
+        self, min_count: int, calendar: Calendar, kept: Vocabulary | None, before: Seen | None
+    ) -> tuple[Vocabulary, Seen]:
+        """The tokens that are frequent enough over all days, and those of `kept` still in use."""
+        total = Counts.merge(self._parts)
+        days = np.full(len(total.keys), calendar.today, np.float32)
+        if kept is None:
+            counts = np.minimum(total.counts, min_count).astype(np.int32)
+            return Vocabulary(total.tokens.filter(counts == min_count)), Seen(
+                total.keys, counts, days
+            )
+        own = kept.keys[:-1]
+        before = before or Seen(
+            own, np.zeros(len(own), np.int32), np.full(len(own), calendar.today)
+        )
+        keys, at = np.unique(np.append(before.keys, total.keys), return_inverse=True)
+        old, new = np.split(at, [len(before.keys)])
+        counts, last = np.zeros(len(keys), np.int64), np.empty(len(keys), np.float32)
+        counts[old], last[old] = before.counts, before.days
+        counts[new], last[new] = counts[new] + total.counts, days
+        counts[has_row := keys.searchsorted(own)] = min_count
+        counts, alive = np.minimum(counts, min_count).astype(np.int32), calendar.remembers(last)
+        rows = Counts.of(kept.tokens, alive[has_row].astype(np.int64))
+        added = Counts.of(total.tokens, (counts[new] == min_count).astype(np.int64))
+        vocabulary = Vocabulary(Counts.merge([rows, added]).tokens)
+        return vocabulary, Seen(keys[alive], counts[alive], last[alive])

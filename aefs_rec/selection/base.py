@@ -36,6 +36,12 @@ class Clock:
     seed: int = 0
     held_salt: Tensor | None = None
     """`salt` on the device, where a CUDA graph replays the step."""
+    inherited: int = 0
+    """The steps of the runs before a warm start. Their warm-up does not repeat."""
+
+    @property
+    def age(self) -> int:
+        return self.inherited + self.step
 
     @property
     def salt(self) -> int | Tensor:
@@ -84,7 +90,8 @@ class Method(nn.Module):
         """Whether the backbone multiplies in bfloat16."""
         self.table_widths = {"main": config.dim} | ({"aux": config.aux_dim} if aux else {})
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
-        self.backbone = build_backbone(config.backbone, Shape(len(schema), widths), config)
+        shape = Shape(len(schema), widths, schema.scaled_for)
+        self.backbone = build_backbone(config.backbone, shape, config)
         self.register_buffer("prior", torch.zeros(()))
         self.register_buffer("shift", torch.zeros(()))  # fitted at validation; never in training
 

@@ -75,7 +75,9 @@ class EarlySelection(Method):
         self.noise = GumbelNoise(len(schema))
         self.quota = top_k_rule(schema, config)
         direct = torch.zeros(len(schema), config.aux_dim)
-        direct[:, 0] = DIRECT_WEIGHT * min(1, FULL_DIRECT_FIELDS / len(schema))
+        direct[:, 0] = DIRECT_WEIGHT * min(
+            1, FULL_DIRECT_FIELDS / (schema.scaled_for or len(schema))
+        )
         self.register_buffer("direct", direct.flatten(), persistent=False)
 
     def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
@@ -90,7 +92,7 @@ class EarlySelection(Method):
 
     @property
     def probing(self) -> bool:
-        step = self.clock.step
+        step = self.clock.age
         eager = step < max(EAGER_STEPS, self.warmup_steps)
         return self.training and (eager or step % PROBE_INTERVAL == 0)
 
@@ -101,7 +103,7 @@ class EarlySelection(Method):
     @property
     def tracking_rate(self) -> float:
         """How far running statistics move at a probe."""
-        return max(0.1, 1 / (self.clock.step + 1))
+        return max(0.1, 1 / (self.clock.age + 1))
 
     def gumbel(self, batch: Batch) -> Tensor:
         """[samples, fields] of noise: new at each training step, and fixed in scoring."""
@@ -136,9 +138,12 @@ class Static(EarlySelection):
     def __init__(self, schema: Schema, config: ModelConfig, *, aux: bool = False) -> None:
         super().__init__(schema, config, aux=aux)
         self.register_buffer("mean_gain", torch.full((len(schema),), TINY))
+        self._has_grown = any(field.added for field in schema.fields)
 
     @property
     def warmup_steps(self) -> int:
+        if self.clock.inherited:
+            return 0
         if self.config.warmup_steps is not None:
             return self.config.warmup_steps
         return min(self.clock.steps_per_epoch // 2, self.clock.total_steps // 4, 1000)
@@ -149,7 +154,7 @@ class Static(EarlySelection):
 
     @property
     def measuring(self) -> bool:
-        return self.warming_up
+        return self.warming_up or (self._has_grown and self.probing)
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         # Not len(batch), which would fix the number of samples in an exported graph.

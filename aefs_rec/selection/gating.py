@@ -69,12 +69,12 @@ class Pretrained(Method):
     @property
     def warmup_steps(self) -> int:
         wanted = self.config.pretrain_epochs * self.clock.steps_per_epoch
-        return min(wanted, self.clock.total_steps // 2)
+        return 0 if self.clock.inherited else min(wanted, self.clock.total_steps // 2)
 
     def controller_active(self) -> bool:
         """Also brings `trained_steps` up to the clock."""
         if self.training:
-            self.trained_steps.fill_(max(self.clock.step - self.warmup_steps, 0))
+            self.trained_steps.fill_(max(self.clock.age - self.warmup_steps, 0))
         return not self.training or self.clock.step >= self.warmup_steps
 
     def selected_weights(self, scores: Tensor, mask: Tensor) -> Tensor:

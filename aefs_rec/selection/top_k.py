@@ -26,18 +26,20 @@ class TopK(nn.Module):
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__()
-        self.k = max(1, math.floor(len(schema) * config.keep + 1e-9))
+        # A field that a warm start adds is selected on top, to learn without displacing another.
+        added = {field.name for field in schema.fields if field.added}
+        self.k = max(1, math.floor((len(schema) - len(added)) * config.keep + 1e-9)) + len(added)
         if unknown := [name for name in config.pinned if name not in schema.names]:
             raise UserError(
                 f"model.pinned names {unknown[0]!r}, but the fields are: {', '.join(schema.names)}."
             )
-        if len(set(config.pinned)) > self.k:
+        if len(pinned := {*config.pinned, *added}) > self.k:
             raise UserError(
-                f"{len(set(config.pinned))} fields are pinned, but model.keep {config.keep} "
+                f"{len(pinned)} fields are pinned, but model.keep {config.keep} "
                 f"selects only {self.k} of {len(schema)}. Raise model.keep."
             )
-        pins = [math.inf if name in config.pinned else 0.0 for name in schema.names]
-        self._has_pins = bool(config.pinned)
+        pins = [math.inf if name in pinned else 0.0 for name in schema.names]
+        self._has_pins = bool(pinned)
         self.register_buffer("pins", torch.tensor(pins), persistent=False)
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:

@@ -11,17 +11,21 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import TrainConfig
+from aefs_rec.data.history import History
 from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder, Recipe
+from aefs_rec.features.encoder import Recipe
 from aefs_rec.metrics import auc
+from aefs_rec.training.evaluate import ShardedScorer
+from aefs_rec.training.lineage import Start, add_lineage
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.recipe import CHOSEN, adapt, filled, resolve
 from aefs_rec.training.run_folder import RunFolder
@@ -61,11 +65,14 @@ def data_of_run(config: Config, out: Path | str | None) -> Prepared:
     # After a search, only the search's own run has all the fields.
     folders = [RunFolder(path) for path in ((Path(out) / "search", Path(out)) if out else ())]
     stored = next(filter(None, (one.version_1_recipe(config.data) for one in folders)), None)
-    return load_data(config.data, earlier_encoder(config, out), stored)
+    return load_data(config.data, earlier_history(config, out), stored)
 
 
 def load_data(
-    config: DataConfig, earlier: Encoder | None = None, stored: Recipe | None = None
+    config: DataConfig,
+    earlier: History | None = None,
+    stored: Recipe | None = None,
+    first_rows: int | None = None,
 ) -> Prepared:
     """The user's data or, without a path, the built-in synthetic log."""
     if config.path is None:
@@ -73,7 +80,7 @@ def load_data(
             raise UserError("The data settings describe a file, but --data.path names none.")
         logger.info("No --data.path: using the built-in SYNTHETIC click log.")
         config = SyntheticLog().write(cache_folder(config), config)
-    return prepare(config, earlier, stored)
+    return prepare(config, earlier, stored, first_rows)
 
 
 def train_on(
@@ -88,12 +95,14 @@ def train_on(
         config = adapt(config, data, world)
     if search := run_any_search(world, config, data, folder, train_on):
         data = search.kept_data()
-    if config.train.warm_start and not world.on_first(folder.is_run):
+    start = None
+    if config.train.warm_start and not world.on_first(folder.has_begun):
         earlier = RunFolder(Path(config.train.warm_start), folder.backbones)
-        check_warm_start(config, data.schema, earlier, world)
+        check_warm_start(config, data, earlier, world)
+        start = Start.measure(earlier, data, world).save
     with (
         closing(Pipeline(data.schema, config, world)) as pipeline,
-        folder.held_by(world, config, data),
+        folder.held_by(world, config, data, start),
     ):
         if search:
             pipeline.method.take_over(search, pipeline.tables)
@@ -109,6 +118,7 @@ def train_on(
         metrics = msgspec.to_builtins(trainer.run())
         if search:
             search.add_figures(metrics, pipeline.tables.widths)
+        add_lineage(metrics, folder, ShardedScorer(pipeline), data)
         metrics["run"] = str(out)
         metrics["data"]["synthetic"] = config.data.path is None
         if config.data.path is None:
@@ -117,14 +127,34 @@ def train_on(
     return metrics
 
 
-def earlier_encoder(config: Config, out: Path | str | None) -> Encoder | None:
-    """What a warm start extends. Once that run is gone, this run's own gives the same result."""
+def earlier_history(config: Config, out: Path | str | None) -> History | None:
+    """What a warm start goes on from. A run that has begun has its own copy."""
     if not config.train.warm_start:
         return None
-    folders = [RunFolder(Path(path)) for path in (config.train.warm_start, out) if path]
-    folder = next((one for one in folders if one.is_run()), folders[0])
-    folder.identity()
-    return folder.encoder()
+    if out and (own := RunFolder(Path(out))).has_begun():
+        return own.started_from()
+    earlier = RunFolder(Path(config.train.warm_start), config.model.backbones)
+    history = earlier.history()
+    return history if history.folder else _recovered(earlier, history, config.data)
+
+
+def _recovered(run: RunFolder, history: History, today: DataConfig) -> History:
+    """A run of 0.1.0 kept no history. Its rows give it again, if they still start a data path."""
+    data, identity = run.config().data, run.identity()
+    rows = run.last_metrics().get("data", {}).get("rows", {"train": 2**62})
+    dealt = sum(n for split, n in rows.items() if not getattr(data, f"{split}_path", None))
+    stored = history.encoder.recipe if identity.format_version == 1 else None
+    for path in dict.fromkeys([data.path, today.path]):
+        with suppress(UserError):
+            again = replace(data, path=path, cache=today.cache)
+            found = load_data(again, history, stored, dealt)
+            if found.fingerprint == identity.data_fingerprint:
+                return History(history.encoder, found.folder)
+    logger.warning(
+        f"{run.path} has no record of its rows, and {data.path} no longer holds them. All rows "
+        "count as new: leave out any that it trained on. Its counts and its catalogue are lost."
+    )
+    return history
 
 
 def _check_ranks_agree(world: World, config: Config, data: Prepared) -> None:
@@ -156,6 +186,8 @@ def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Confi
         config = filled(config, {key: getattr(stored, key) for key in CHOSEN})
         if stored.metric is None and config.train.metric == "logloss":  # as runs of 0.1.0 stop
             config = config.updated({"train": {"metric": None}})
+    if "valid" in data.reused:  # Nothing would tell when a later pass begins to overfit.
+        config = config.updated({"train": {"epochs": 1, "validations_per_epoch": 1}})
     return resolve(config, data.rows["train"], world.device, world.size)
 
 

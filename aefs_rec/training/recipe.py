@@ -36,7 +36,8 @@ CHOSEN = (
 )
 """Settings under [train] that a run chooses once, and keeps when it resumes."""
 
-STEPS_PER_EPOCH = 300
+STEPS_PER_EPOCH, STEPS_PER_WARM_EPOCH = 300, 50
+"""A trained network gains nothing from more and noisier steps."""
 BATCH_SIZES = (64, 4096)
 ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
 """With these, a rank spends its step on rows, and not on launches and collectives."""
@@ -56,7 +57,8 @@ def resolve(config: Config, train_rows: int, device: torch.device, ranks: int) -
     changes: dict[str, object] = {}
     if train.batch_size is None:
         most = max(BATCH_SIZES[1], ranks * ROWS_PER_RANK["cpu" if on_cpu else "gpu"])
-        changes["batch_size"] = _batch_size(train_rows, most)
+        steps = STEPS_PER_WARM_EPOCH if train.warm_start else STEPS_PER_EPOCH
+        changes["batch_size"] = _batch_size(train_rows, most, steps)
     if train.precision is None:
         changes["precision"] = "float32" if on_cpu else "tf32"
     if train.table_optimizer == "adam" and on_cpu:
@@ -72,8 +74,8 @@ def resolve(config: Config, train_rows: int, device: torch.device, ranks: int) -
     return config.updated({"train": changes})
 
 
-def _batch_size(train_rows: int, most: int) -> int:
-    return min(max(2 ** round(math.log2(train_rows / STEPS_PER_EPOCH)), BATCH_SIZES[0]), most)
+def _batch_size(train_rows: int, most: int, steps: int = STEPS_PER_EPOCH) -> int:
+    return min(max(2 ** round(math.log2(train_rows / steps)), BATCH_SIZES[0]), most)
 
 
 def adapt(config: Config, data: Prepared, world: World) -> Config:

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from aefs_rec.config.data import DataConfig
 from aefs_rec.config.model import check_named
 from aefs_rec.config.run import Config, Settings, load_config, read_settings
 from aefs_rec.data.files import check_not_input
-from aefs_rec.data.prepared import Prepared
+from aefs_rec.data.history import NOTES, History
+from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder, Recipe
@@ -39,6 +40,8 @@ MAY_CHANGE = {
     "trace_steps",
 }
 """Settings under [train] that a resumed run may change."""
+Writer = Callable[[Path], None]
+"""Makes a folder."""
 LOCK_SECONDS = 2
 """How long a job waits for the one before it to end."""
 
@@ -50,6 +53,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.models = path / "models"
         self.search = path / "search"
+        self.start, self._history = path / "start", path / "history"
         self.curves = path / "tensorboard"
         self._identity, self._config = path / "run.json", path / "config.toml"
         self._encoder, self._metrics = path / "encoder", path / "metrics.json"
@@ -58,6 +62,9 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return self._identity.is_file()
+
+    def has_begun(self) -> bool:
+        return self._config.exists() or self.models.exists() or self.checkpoints.exists()
 
     def identity(self) -> Identity:
         try:
@@ -95,6 +102,18 @@ class RunFolder:
                     )
         return Encoder.load(self._encoder)
 
+    def history(self) -> History:
+        """What it hands on. Runs of 0.1.0 kept their encoder alone."""
+        return History(self.encoder(), self._history if self._history.exists() else None)
+
+    def started_from(self) -> History:
+        """What a warm start was handed. For one of 0.1.0, its own encoder gives the same rows."""
+        if not self.start.exists():
+            return History(self.encoder())
+        return History(
+            Encoder.load(self.start), self.start if (self.start / NOTES).exists() else None
+        )
+
     def version_1_recipe(self, data: DataConfig) -> Recipe | None:
         """If this is a run of that format, with these data settings. Its files may have moved."""
         if not (self.is_run() and self._config.exists()) or self.identity().format_version > 1:
@@ -122,6 +141,10 @@ class RunFolder:
             raise UserError(f"{self.path} is not a finished run: it has no metrics of its model.")
         return metrics
 
+    def last_metrics(self) -> dict[str, Any]:
+        """Those of the last time that it finished, if it ever did."""
+        return _read_metrics(self._metrics) or _read_metrics(self._last_metrics)
+
     def warnings(self) -> list[str]:
         """What a user of its model should know."""
         with suppress(UserError):
@@ -132,11 +155,13 @@ class RunFolder:
         ]
 
     @contextmanager
-    def held_by(self, world: World, config: Config, data: Prepared) -> Iterator[None]:
+    def held_by(
+        self, world: World, config: Config, data: Prepared, start: Writer | None = None
+    ) -> Iterator[None]:
         """Start a run here, or check that the one here is this one; and keep other jobs out."""
         lock = FileLock(self._lock, timeout=LOCK_SECONDS)
         try:
-            holder = world.on_first(lambda: self._claim(lock, config, data))
+            holder = world.on_first(lambda: self._claim(lock, config, data, start))
             seen = world.gather(self._read_holder() == holder)
             if not all(seen):
                 raise UserError(
@@ -176,7 +201,7 @@ class RunFolder:
         for path in (self.path, self._encoder / "vocabularies.parquet"):
             check_not_input(path, *data.locations)
 
-    def _claim(self, lock: FileLock, config: Config, data: Prepared) -> str:
+    def _claim(self, lock: FileLock, config: Config, data: Prepared, start: Writer | None) -> str:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -187,16 +212,16 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as the run folder: {error}") from None
-        if self._config.exists() or self.models.exists() or self.checkpoints.exists():
+        if self.has_begun():
             self._check_same(config, data)
             self._check_resumable()
         else:
-            self._create(config, data)
+            self._create(config, data, start)
         holder = f"process {os.getpid()} on {socket.gethostname()}, since {time.ctime()}"
         write_whole(self._holder, holder.encode())
         return holder
 
-    def _create(self, config: Config, data: Prepared) -> None:
+    def _create(self, config: Config, data: Prepared, start: Writer | None) -> None:
         """`config.toml` comes last, so that a job killed within this is simply started again."""
         rows = sample(data.batches("train", SCORING_ROWS))
         unknown = UnknownCounter(data.encoder, rows).as_training(data.rows["train"])
@@ -206,6 +231,12 @@ class RunFolder:
             settings = {name: config.settings()[name] for name in ("model", "train")}
             identity = Identity(FORMAT_VERSION, data.fingerprint, checksums, settings, unknown)
             write_json(self._identity, identity)
+        # A search's kept fields are not those of the data's history, and have no warm start.
+        own = None if isinstance(data, FieldSubset) else History(data.encoder, data.folder).copy_to
+        for folder, write in ((self._history, own), (self.start, start)):
+            if write:
+                with writing(folder), replacing(folder) as new:
+                    write(new)
         write_whole(self._config, config.to_toml().encode())
 
     def _read_holder(self) -> str | None:

@@ -36,6 +36,7 @@ from aefs_rec.training.evaluate import (
     validate,
     validation_imbalance,
 )
+from aefs_rec.training.lineage import Lineage
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import Monitor, Progress, measure_footprints, traced
 from aefs_rec.training.run_folder import RunFolder
@@ -96,9 +97,15 @@ class Trainer:
         alternates = pipeline.method.selector is not None
         self._alternation = Alternation(pipeline, data) if alternates else None
         pipeline.method.start_from(data.positive_rate)
+        lineage = Lineage.of(folder)
+        self._inherited = lineage.steps if lineage else 0
         self._resume()
         pipeline.method.clock = Clock(
-            self.progress.step, per_epoch, self.progress.planned_steps, settings.seed
+            self.progress.step,
+            per_epoch,
+            self.progress.planned_steps,
+            settings.seed,
+            inherited=self._inherited,
         )
 
     def run(self) -> dict[str, Any]:
@@ -233,16 +240,17 @@ class Trainer:
             if self._alternation:
                 self._alternation.optimizer.load(state["selector_optimizer"])
             self.progress = msgspec.json.decode(notes, type=Progress)
-            # The count behind Adam's bias correction is not in the state that TorchRec hands out.
-            self.pipeline.tables.sharded.fused_optimizer.set_optimizer_step(step)
             if (best := self.progress.best) is not None:
                 self.models.check(best.step)
             logger.info("Resuming %s from step %d.", self.folder.path, step)
         elif self.settings.warm_start:
             earlier = RunFolder(Path(self.settings.warm_start), self.folder.backbones)
-            warm_start(self.pipeline, self.data.encoder, earlier)
+            warm_start(self.pipeline, self.data.encoder, earlier, Lineage.of(self.folder))
             for warning in earlier.warnings():
                 logger.warning("%s: %s", earlier.path, warning)
+        # The count behind Adam's bias correction is not in the state that TorchRec hands out.
+        steps = self._inherited + self.progress.step
+        self.pipeline.tables.sharded.fused_optimizer.set_optimizer_step(steps)
         self._discard_all_but_checkpoint()
 
     def _discard_all_but_checkpoint(self) -> None:

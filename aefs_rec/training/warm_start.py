@@ -1,91 +1,179 @@
 """Starting from an earlier run's best model, on data whose ids have other rows."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 from torchrec.distributed.types import ShardedTensor
 
 from aefs_rec.config.run import Config
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.store import TableStore
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.schema import Schema
+from aefs_rec.features.schema import Schema, name_some
+from aefs_rec.selection import build_method
+from aefs_rec.selection.base import Method
 from aefs_rec.training.checkpoint import Checkpoint, flatten, local_rows
+from aefs_rec.training.lineage import Lineage
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder, changes
 
 logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.int64]
-MAY_CHANGE = {"dropout", "warmup_steps", "pretrain_epochs"}
+MAY_CHANGE = {"dropout", "warmup_steps", "pretrain_epochs", "pinned"}
 """Settings under [model] in which a warm start may differ from the earlier run."""
 
 
-def check_warm_start(config: Config, schema: Schema, earlier: RunFolder, world: World) -> None:
+def check_warm_start(config: Config, data: Prepared, earlier: RunFolder, world: World) -> None:
     world.on_first(earlier.best_model)
     lines = changes(earlier.config().settings(), config.settings(), "model", MAY_CHANGE)
-    before, now = (
-        [f"{field.name} ({field.kind}, table {field.table})" for field in one.fields]
-        for one in (earlier.encoder().schema, schema)
-    )
-    if before != now:
-        odd = ", ".join(sorted(set(before) ^ set(now)))
-        lines.append(f"only one run has {odd}" if odd else "its fields were in another order")
     if lines:
         raise UserError(f"Cannot warm-start from {earlier.path}: {'; '.join(lines)}.")
+    fields = _Fields(earlier.encoder(), data.encoder, config)
+    if "valid" in data.reused and fields.earlier_method.selector is not None:
+        raise UserError(f"{config.model.method} learns from validation rows: set data.valid_share.")
 
 
-def warm_start(pipeline: Pipeline, encoder: Encoder, earlier: RunFolder) -> None:
-    """New ids keep their initial rows. No rank holds more than a piece of the earlier tables."""
+def warm_start(
+    pipeline: Pipeline, encoder: Encoder, earlier: RunFolder, lineage: Lineage | None
+) -> None:
+    """No rank holds more than a piece of the earlier tables."""
     world, tables, settings = pipeline.world, pipeline.tables, pipeline.config.train
     best, before = world.on_first(earlier.best_model), earlier.encoder()
-    world.on_each(lambda: best.read(pipeline.method.state_dict(), "dense."))
+    if lineage and lineage.ancestors[-1].data_fingerprint != earlier.identity().data_fingerprint:
+        raise UserError(f"{earlier.path} is not the run that this one began from.")
+    fields = _Fields(before, encoder, pipeline.config)
+    world.on_each(lambda: best.read(fields.earlier_method.state_dict(), "dense."))
+    fields.carry_weights(pipeline.method)
+    _clear_new_tables(tables, before, encoder)
     move = partial(_moved_ids, before, encoder)
     for name, table in flatten(tables.state(), "tables.").items():
         kept = _carry_over(best, name, table, move, world)
-    # Without its squared gradients, a well-trained row would take the large steps of a new one.
-    same_optimizer = earlier.config().train.table_optimizer == settings.table_optimizer
-    if same_optimizer and (last := world.on_first(earlier.last_checkpoint)):
+    if last := world.on_first(earlier.last_checkpoint):
+        stored = earlier.config().train
+        world.on_each(lambda: _carry_moments(last, fields, pipeline, stored.batch_size))
+        # Without its squared gradients, a well-trained row would take the large steps of a new one.
         for name, table in flatten(tables.optimizer_state(), "table_optimizer.").items():
-            if isinstance(table, ShardedTensor):
+            if (
+                isinstance(table, ShardedTensor)
+                and stored.table_optimizer == settings.table_optimizer
+            ):
                 _carry_over(last, name, table, move, world)
+    added = [one.name for one in encoder.schema.fields if one.added]
+    removed = [name for name in before.schema.names if name not in encoder.schema.names]
     logger.info(
         f"Warm start from step {best.step:,} of {earlier.path}: {kept:,} of its "
         f"{before.schema.total_rows:,} rows kept, {encoder.schema.total_rows - kept:,} added."
+        + f" New fields: {name_some(added)}." * bool(added)
+        + f" Removed fields: {name_some(removed)}." * bool(removed)
     )
+
+
+class _Fields:
+    """Moves the network's tensors from the earlier fields to the present ones.
+
+    An axis runs over the fields if it grows when a model is built with one more of them.
+    """
+
+    def __init__(self, before: Encoder, now: Encoder, config: Config) -> None:
+        model, fields = replace(config.model, pinned=()), before.schema.fields
+        self.earlier_method = build_method(before.schema, model, 0)
+        names = before.schema.names
+        self._sources = [-1 if one.added else names.index(one.name) for one in now.schema.fields]
+        self._silenced = [f.added and now.shares_table(before, f.table) for f in now.schema.fields]
+        self._axes: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        if self._sources == [*range(len(fields))]:
+            return
+        own = self.earlier_method.state_dict()
+        larger = build_method(Schema((*fields, fields[-1])), model, 0).state_dict()
+        # MvFS lays its views end to end, each with all fields.
+        regular = own.keys() == larger.keys() and "mvfs" not in (model.method, model.controller)
+        for name in own if regular else ():
+            for axis, (size, more) in enumerate(
+                zip(own[name].shape, larger[name].shape, strict=True)
+            ):
+                if each := more - size:
+                    self._axes[name].append((axis, each))
+                    regular &= size == each * len(fields)
+        if not regular:
+            raise UserError(
+                "This model's weights are not laid out by field, so its fields cannot change."
+            )
+
+    def moved(self, name: str, old: Tensor, fresh: Tensor) -> Tensor:
+        """The earlier tensor, with `fresh` values for the added fields."""
+        for axis, each in self._axes[name]:
+            sources = torch.tensor(self._sources).clamp(min=0)
+            old = (
+                old.unflatten(axis, (-1, each)).index_select(axis, sources).flatten(axis, axis + 1)
+            )
+        return old.where(~self._mask(name, old, [at < 0 for at in self._sources]), fresh.cpu())
+
+    def carry_weights(self, method: Method) -> None:
+        """An added field's rows start at zero. If they are another field's too, its weights do."""
+        old, learned = self.earlier_method.state_dict(), dict(method.named_parameters())
+        for name, tensor in method.state_dict().items():
+            moved = self.moved(name, old[name], tensor)
+            silenced = self._mask(name, moved, self._silenced) & (name in learned)
+            tensor.copy_(moved.masked_fill(silenced, 0))
+
+    def _mask(self, name: str, like: Tensor, fields: list[bool]) -> Tensor:
+        mask = torch.zeros_like(like, dtype=torch.bool)
+        for axis, each in self._axes[name]:
+            mask.movedim(axis, 0)[torch.tensor(fields).repeat_interleave(each)] = True
+        return mask
+
+
+def _carry_moments(
+    last: Checkpoint, fields: _Fields, pipeline: Pipeline, batch_size: int | None
+) -> None:
+    """The dense optimizer's. Gradients are sums of noise, whose square grows with the batch."""
+    trained = set(fields.earlier_method.trained_weights())
+    old = {name: one for name, one in fields.earlier_method.named_parameters() if one in trained}
+    state, sizes = pipeline.optimizer.state(), [one.numel() for one in old.values()]
+    stored = {key: torch.empty(last.shape(f"dense_optimizer.{key}")) for key in state}
+    last.read(stored, "dense_optimizer.")
+    ratio = (pipeline.config.train.batch_size or 1) / (batch_size or 1)
+    for key, scale in (("exp_avg", ratio**0.5), ("exp_avg_sq", ratio)):
+        parts = []
+        for (name, weight), part in zip(old.items(), stored[key].split(sizes), strict=True):
+            # Adam's bias correction is over, so a second moment of zero would mean large steps.
+            fresh = part.mean() * (key == "exp_avg_sq")
+            parts.append(fields.moved(name, part.view_as(weight), fresh).flatten())
+        state[key] = torch.cat(parts) * scale
+    weights = [one.detach().flatten() for one in pipeline.method.trained_weights()]
+    pipeline.optimizer.load(state | {"step": stored["step"], "average": torch.cat(weights)})
+
+
+def _clear_new_tables(tables: TableStore, before: Encoder, now: Encoder) -> None:
+    first = 0
+    for table, rows in now.schema.tables.items():
+        for name in () if now.shares_table(before, table) else tables.widths:
+            tables.initialise(name, range(first, first + rows), Tensor.zero_)
+        first += rows
 
 
 def _moved_ids(before: Encoder, now: Encoder, ids: Ids) -> Ids:
     """Where rows of one encoder are in another, with all tables end to end; -1 for nowhere."""
-    moved, first_before, first_now = np.full(len(ids), -1), 0, 0
+    moved, first = np.full(len(ids), -1), 0
+    starts = {f.table: at for f, at in zip(now.schema.fields, now.schema.first_rows, strict=True)}
     for table, size in before.schema.tables.items():
-        inside = np.flatnonzero((ids >= first_before) & (ids < first_before + size))
-        rows = ids[inside] - first_before
-        if table in before.vocabularies and table in now.vocabularies:
-            known = rows > 0  # the unknown row stays first
-            tokens = before.vocabularies[table].tokens.take(rows[known] - 1)
-            rows[known] = now.vocabularies[table].ids(tokens)
-            moved[inside] = np.where(known & (rows == 0), -1, rows + first_now)
-        elif _meaning(before, table) == _meaning(now, table):
-            moved[inside] = rows + first_now
-        first_before += size
-        first_now += now.schema.tables[table]
+        inside = np.flatnonzero((ids >= first) & (ids < first + size))
+        rows = now.rows_from(before, table, ids[inside] - first)
+        moved[inside] = np.where(rows < 0, -1, rows + starts.get(table, 0))
+        first += size
     return moved
-
-
-def _meaning(encoder: Encoder, table: str) -> object:
-    """What decides the rows of a hashed or dense field's table."""
-    names = [field.name for field in encoder.recipe.fields if field.table_name == table]
-    transforms = [encoder.transforms[name] for name in names if name in encoder.transforms]
-    kinds = [(one.transform, one.knots if one.bucketed else ()) for one in transforms]
-    return encoder.schema.tables[table], table in encoder.vocabularies, kinds
 
 
 def _carry_over(

@@ -21,8 +21,8 @@ from aefs_rec.errors import UserError
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], cache.build
-    monkeypatch.setattr(cache, "build", lambda *args: calls.append(build(*args)))
+    calls, build = [], cache._Build.run
+    monkeypatch.setattr(cache._Build, "run", lambda self: calls.append(build(self)))
     return calls
 
 

@@ -141,7 +141,8 @@ def test_a_run_without_its_data_is_exported_with_a_warning_if_that_matters(files
     assert aefs(*export, "--data", files / "valid.parquet").stderr == ""
     done = aefs(*export)
     assert (done.returncode, "in which it was trained" in done.stderr) == (0, True)
-    done = aefs(*export, "--catalogue")
+    assert aefs(*export, "--catalogue").returncode == 0
+    done = aefs(*export, "--catalogue", "--user-column", "ip")
     assert (done.returncode, "data cannot be read. gone.parquet" in done.stderr) == (2, True)
 
 

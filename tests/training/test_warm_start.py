@@ -66,7 +66,6 @@ def test_a_warm_run_beats_a_cold_one_and_resumes_by_itself(monday, later_log, tm
 def test_another_model_is_refused_before_a_folder_is_made(monday, later_log, tmp_path):
     refusals = {
         "model.dim was 4, not 8": ("--train.warm-start", monday, "--model.dim", 8),
-        "only one run has item": ("--train.warm-start", monday, "--data.ignore", "item"),
         "not a run folder": ("--train.warm-start", later_log),
     }
     for cause, flags in refusals.items():
