@@ -149,6 +149,7 @@ def tune(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     with join_world(config.train.device, config.train.timeout) as world, ExitStack() as stack:
         whole = world.patiently(lambda: data_of_run(config, None))
+        whole.require_held_out()
         for line in whole.assumptions:
             logger.info("%s", line)
         stack.enter_context(own_cores(world))

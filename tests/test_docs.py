@@ -92,6 +92,8 @@ def workplace(tmp_path_factory):
     log(0).to_parquet(folder / "logs/part.parquet")
     log(1).to_parquet(folder / "day2.parquet")
     log(2).assign(request_id=range(800)).to_parquet(folder / "new.parquet")
+    for seed, name in enumerate(("purchases.csv", "later.csv")):
+        log(seed, 300)[["user", "item"]].to_csv(folder / name, index=False)
     log(3, 5)[["user"]].to_csv(folder / "users.csv", index=False)
     log(3, 20)[["item", "price"]].to_csv(folder / "offers.csv", index=False)
     for name in ("clicks.toml", "day1.toml"):

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -99,16 +99,49 @@ class EvaluateFlags(ScoringFlags, kw_only=True):
     """Add the calibration curve, as --importance, --by and --plot do too."""
     plot: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
     """Draw these into a .png, .svg or .pdf file."""
+    top: int | None = None
+    """Measure recall and NDCG at this k instead. Without it, 10 for a model of positives only."""
     json: bool = False
     """Print JSON."""
 
     def check(self) -> None:
+        if self.top is not None and self.top < 1:
+            raise UserError("--top must be at least 1.")
         if self.importance_rows < 2:
             raise UserError("--importance-rows must be at least 2.")
         if self.groups is not None and not (self.by and 1 <= self.groups <= MOST_GROUPS):
             raise UserError(f"--groups needs --by, and runs from 1 to {MOST_GROUPS:,}.")
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UserError(f"--plot must end in .png, .svg or .pdf, and {self.plot} does not.")
+
+
+def _samples_negatives(model: Path) -> bool:
+    """Whatever is wrong with the folder, opening it will say."""
+    with suppress(OSError, StopIteration, LookupError, TypeError, msgspec.DecodeError):
+        file = next(filter(Path.exists, (model / "encoder.json", model / "encoder/encoder.json")))
+        return bool(msgspec.json.decode(file.read_bytes())["recipe"]["negatives"])
+    return False
+
+
+def evaluate_ranking(flags: EvaluateFlags) -> None:
+    from aefs_rec.data.source import read_pairs
+    from aefs_rec.diagnosis.ranking import TOP, measure_ranking
+
+    if flags.importance or flags.by or flags.calibration or flags.plot:
+        raise UserError(
+            "Recall and NDCG come without --importance, --by, --calibration and --plot."
+        )
+    if not is_first_rank():
+        return
+    with open_model(flags, sharded=False, catalogue=True) as predictor:
+        recommender = predictor.recommender
+    columns = recommender.catalogue.users.column, recommender.catalogue.items.column
+    users, items = read_pairs(flags.data, predictor.encoder.recipe, columns, **flags.reading)
+    if not (ranking := measure_ranking(recommender, users, items, flags.top or TOP, len(users))):
+        raise UserError(
+            f"{flags.data} has no positive row of a known user with an item new to them."
+        )
+    print(msgspec.json.encode({"ranking": ranking}).decode() if flags.json else ranking)
 
 
 def evaluate_command(arguments: list[str]) -> None:
@@ -119,6 +152,9 @@ def evaluate_command(arguments: list[str]) -> None:
     from aefs_rec.diagnosis.report import diagnose
     from aefs_rec.metrics import UnknownCounter
 
+    if flags.top or _samples_negatives(flags.model):
+        evaluate_ranking(flags)
+        return
     if flags.plot:
         check_not_input(flags.plot, flags.data)
     with open_model(flags) as model:

@@ -138,6 +138,7 @@ def compare(config: Config, plan: CompareConfig, out: Path) -> Results:
     with join_world(config.train.device, config.train.timeout) as world:
         earlier_run = min(out.glob("runs/*/seed-*"), default=None)
         data = world.patiently(lambda: data_of_run(config, earlier_run))
+        data.require_held_out()
         with own_cores(world):
             return _compare_on(world, config, plan, data, out)
 

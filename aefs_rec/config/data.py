@@ -97,6 +97,8 @@ class DataConfig(Section, frozen=True):
     """Labels above it are positive. Without it, labels are 0/1, -1/1 or booleans."""
     positive: Text | None = None
     """The label's value in the positive rows, for labels in words."""
+    negatives: Annotated[int, Meta(ge=1, le=1000)] | None = None
+    """For a log of positives only: sampled items for each row. It then needs no label."""
     weight: str | None = None
     """Column of sample weights."""
     user: str | None = None

@@ -348,12 +348,13 @@ class Sample:
     @classmethod
     def draw(cls, config: DataConfig, source: Source) -> Self:
         names, nested = _wanted_columns(config, source)
-        select = partial(find_columns, required=[str(config.label), *names])
+        select = partial(find_columns, required=[*filter(None, [config.label]), *names])
         most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(names) + 1), 1))
 
         def read(table: pa.Table) -> tuple[Numbers, pa.Table, dict[str, Tally]]:
             at = select(table.column_names)
-            label = Cells.of(str(config.label), table[at[str(config.label)]])
+            ones = pa.array(np.ones(len(table), np.int8))
+            label = Cells.of(str(config.label), table[at[config.label]] if config.label else ones)
             table = table.select([at[name] for name in names]).rename_columns(names)
             tallies = {  # Lists and prose are judged on the sample alone.
                 name: Tally.of(Cells.of(name, table[name]))

@@ -54,7 +54,7 @@ def with_defaults(config: DataConfig) -> DataConfig:
         config = replace(config, label=label, user=user, fields=fields)
     config.check()
     for field in config.fields:
-        if among(str(config.label), field.sources):
+        if among(config.label or "", field.sources):
             raise UserError(f"Field {field.name!r} reads the label column {config.label!r}.")
         if (field.max_length or 0) > MAX_LIST_LENGTH:
             raise UserError(f"Field {field.name!r}: max_length is at most {MAX_LIST_LENGTH:,}.")
@@ -84,7 +84,7 @@ class Inference:
         format = config.format or source.format_of(source.files[0])
         return Recipe(
             tuple(fields),
-            str(config.label),
+            config.label or "",
             config.label_threshold,
             config.weight,
             config.user,
@@ -92,6 +92,7 @@ class Inference:
             replace(source.dialect, format=format, encoding="utf-8"),
             config.positive,
             self.spellings,
+            config.negatives,
         )
 
 
@@ -220,7 +221,8 @@ def _event_time(columns: list[Column], positive: Mask) -> str | None:
 
     def is_event(column: Column) -> bool:
         times = column.cells.indices
-        enough = min(len(np.unique(times[side])) for side in (positive, ~positive)) >= 3
+        sides = [positive] if positive.all() else [positive, ~positive]
+        enough = min(len(np.unique(times[side])) for side in sides) >= 3
         if not enough or column.is_named(_OTHER_TIME) or column.present < 0.5:
             return False
         belongs = (
@@ -328,8 +330,9 @@ def draft_config(config: DataConfig) -> str:
     sample = Sample.draw(full, sources["train"])
     found, threshold = infer(full, sample, len(sources) < 3), _label_threshold(full, sample)
     rate = np.average(sample.labels > (threshold or 0), weights=sample.weights)
-    if not 0 < rate < 1:
-        raise UserError(f"{config.path}: column {full.label!r} has one class only.")
+    if not rate or (rate == 1 and not full.negatives):
+        advice = " For a log of positives only, set data.negatives." * bool(rate)
+        raise UserError(f"{config.path}: column {full.label!r} has one class only.{advice}")
     users = [field.name for field in found.fields if fold(field.name) in USER_NAMES]
     settings = {"label_threshold": threshold, "user": full.user or next(iter(users), None)}
 

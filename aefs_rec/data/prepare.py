@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,8 +22,10 @@ from aefs_rec.config.data import DataConfig
 from aefs_rec.data.history import SPLITS_FILE, History, Notes, histograms, write_history
 from aefs_rec.data.infer_config import BY_TIME, make_recipe, with_defaults
 from aefs_rec.data.ledger import NEW, Ledger, Reading
+from aefs_rec.data.negatives import Negatives
 from aefs_rec.data.prepared import (
     MANIFEST,
+    TEST_PAIRS,
     Manifest,
     Prepared,
     RowStore,
@@ -35,7 +37,14 @@ from aefs_rec.data.source import Source, map_in_order, training_sources
 from aefs_rec.data.splitting import FREE, SKIPPED, SPLITS, Repeats, Spilled, classes_of, plan_split
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.features.catalogue import Catalogue, Collector, id_columns, id_positions, with_ids
+from aefs_rec.features.catalogue import (
+    Catalogue,
+    Collector,
+    id_columns,
+    id_keys,
+    id_positions,
+    with_ids,
+)
 from aefs_rec.features.cells import AS_WRITTEN
 from aefs_rec.features.encoder import (
     FORMAT_VERSION,
@@ -47,13 +56,15 @@ from aefs_rec.features.encoder import (
     summarise,
 )
 from aefs_rec.features.schema import among, name_some
-from aefs_rec.features.vocabulary import Calendar, Seen
+from aefs_rec.features.vocabulary import Calendar, Keys, Seen
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 7
+_CACHE_VERSION = 8
 """Raise it with any change to what preparation writes for the same input and settings."""
 _CATALOGUED_ROWS = 2**24
 """A larger first run stores no catalogue, which takes memory for each row."""
+_SAMPLED_ROWS = 2**20
+"""The most in a batch with its negatives."""
 SCORED_ROWS = 2**20
 """The most rows of a sample on which a warm start measures the earlier model."""
 _NUMBER_SAMPLE = 2**17
@@ -177,6 +188,7 @@ class _Build:
     recipe: Recipe = field(init=False)
     training: list[Spilled] = field(init=False)
     latest: float | None = None
+    ids: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -221,6 +233,11 @@ class _Build:
             self.warnings,
         )
         (self.folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+
+    @property
+    def copies(self) -> int:
+        """Rows that one of the log becomes."""
+        return 1 + (self.config.negatives or 0)
 
     def _read(self, ledger: Ledger) -> None:
         """Makes the recipe, and spills the files that can hold rows to use."""
@@ -271,9 +288,12 @@ class _Build:
         left = room = (self.first_rows if split == "train" else None) or 2**62
         purpose: Purpose = "train" if split == "train" else "evaluate"
         for batch in source.clean(self.recipe, purpose, lambda one: one):
-            if len(batch := batch[:left]):
-                spills.append(Spilled.of(batch, self.scratch / f"{split}-{len(spills)}", split))
-                left -= len(batch)
+            batch = batch[:left]
+            step = _SAMPLED_ROWS // self.copies if self.config.negatives else len(batch) or 1
+            for first in range(0, len(batch), step):
+                path = self.scratch / f"{split}-{len(spills)}"
+                spills.append(Spilled.of(batch[first : first + step], path, split))
+            left -= len(batch)
         for file in source.files:
             if source.rows[file.path] > room:  # It was another file then.
                 source.rows[file.path], vars(file)["signature"] = room, ""
@@ -327,11 +347,14 @@ class _Build:
 
     def _assigned(self, spill: Spilled) -> tuple[pa.RecordBatch, NDArray, NDArray]:
         """The batch, with each row's split and its place in the shuffle."""
-        batch, fixed = spill.load(), spill.fixed
-        if spill.split != "train":
-            return batch, fixed, np.arange(len(batch))
-        splits, places = self.splitter.assign(spill.first_row, batch)
-        return batch, np.where(fixed == FREE, splits, fixed), places
+        batch, splits = spill.load(), spill.fixed
+        places = np.arange(len(batch))
+        if spill.split == "train":
+            dealt, places = self.splitter.assign(spill.first_row, batch)
+            splits = np.where(splits == FREE, dealt, splits)
+        if self.config.negatives:
+            splits = np.where(batch["label"].to_numpy() > 0, splits, SKIPPED)
+        return batch, splits, places
 
     def _fit(self) -> tuple[Encoder, dict[str, Seen]]:
         config, earlier, recipe = self.config, self.earlier, self.recipe
@@ -354,18 +377,45 @@ class _Build:
         encoder.save(self.folder)
         return encoder, seen
 
-    def _collector(self, encoder: Encoder) -> tuple[Collector | None, list[str]]:
-        """If the log has a field for its users and one for its items. And those, in a batch."""
-        old = self.earlier and self.earlier.catalogue()
+    def _collector(self, encoder: Encoder) -> Collector | None:
+        """If the log has a field for its users and one for its items, which `ids` then names."""
+        old, sampled = self.earlier and self.earlier.catalogue(), self.config.negatives
         with suppress(UserError):
-            columns = (
-                (old.users.column, old.items.column) if old else id_columns(encoder, None, None)
-            )
-            ids = id_positions(self.recipe, columns)
-            if ids and (old or self.splitter.rows <= _CATALOGUED_ROWS):
+            named = (old.users.column, old.items.column) if old else (None, None)
+            columns = id_columns(encoder, *named)
+            self.ids = id_positions(self.recipe, columns) or []
+            if self.ids and (old or sampled or self.splitter.rows <= _CATALOGUED_ROWS):
                 before = (old, self.earlier.encoder) if old and self.earlier else None
-                return Collector(encoder, columns, self.calendar, before), ids
-        return None, []
+                return Collector(encoder, columns, self.calendar, before)
+        if sampled:
+            raise UserError(
+                "data.negatives needs a sparse field for the users and one for the items. Name "
+                'them user and item, or list them with side = "user" and side = "item".'
+            )
+        return None
+
+    def _collect(
+        self, collector: Collector, batch: pa.RecordBatch, block: Block, splits: NDArray
+    ) -> Callable[[], None]:
+        """What is left to do in the rows' order."""
+        rows, times = np.flatnonzero(splits == 0), _times(batch)
+        ids = [batch[name].take(rows) for name in self.ids]
+        return partial(collector.add, block.take(rows), ids, None if times is None else times[rows])
+
+    def _negatives(self, encoder: Encoder, collector: Collector) -> Negatives:
+        """They need the whole catalogue first, and so a pass of their own."""
+        held_out: dict[int, list[list[Keys]]] = {1: [], 2: []}
+        for batch, splits, _ in map_in_order(self._assigned, self.spills):
+            self._collect(collector, batch, encoder.encode_clean(batch), splits)()
+            for split, pairs in held_out.items():
+                pairs.append([id_keys(batch[name])[splits == split] for name in self.ids])
+        if not (catalogue := collector.catalogue()):
+            raise UserError(f"{self.config.path} has no positive training row with an item.")
+        np.save(self.folder / TEST_PAIRS, np.hstack(held_out[2]))
+        moving = name_some([*compress(encoder.schema.names, catalogue.of_item)], 40)
+        self.assumptions.append(f"A sampled negative brings its own: {moving}")
+        pairs = held_out[1] + held_out[2]
+        return Negatives(catalogue, pairs, self.copies - 1, self.config.split_seed)
 
     def _write(self, encoder: Encoder, seen: dict[str, Seen]) -> dict[str, _Output]:
         _log.info("Encoding and shuffling %s rows", f"{self.splitter.rows:,}")
@@ -374,37 +424,43 @@ class _Build:
         if start := measuring_as(self.earlier.encoder, encoder) if self.earlier else None:
             for name in ("start-new", "start-test"):
                 outputs[name] = _Output(RowStore(self.folder / name, record_type(start)))
-        collector, ids = self._collector(encoder)
+        collector, negatives, catalogue = self._collector(encoder), None, None
+        if collector and self.config.negatives:
+            negatives, collector = self._negatives(encoder, collector), None
+            catalogue = negatives.catalogue
+            items = encoder.schema.subset(catalogue.of_item), catalogue.items.features
+            earlier_items = start.block_from(encoder, *items) if start else items
         shape = (self.splitter.rows,)
         dealt = np.lib.format.open_memmap(self.folder / SPLITS_FILE, "w+", np.int8, shape)
-        sampled = SCORED_ROWS * self.splitter.rows // max(self.new_rows, 1)
+        sampled = SCORED_ROWS * self.splitter.rows // max(self.new_rows * self.copies, 1)
 
         def deal(spill: Spilled) -> tuple[dict[str, Block], NDArray[np.int64], Any]:
-            """The rows by output; the places by which the training rows are sorted; and theirs."""
+            """The rows by output, the places that order the training rows, and `_collect`."""
             batch, splits, places = self._assigned(spill)
             spill.path.unlink()
             repeats.add(spill.first_row, batch, block := encoder.encode_clean(batch))
-            rows = {split: np.flatnonzero(splits == at) for at, split in enumerate(SPLITS)}
-            new = (spill.fixed == FREE) & (places < sampled)
-            rows |= {split: np.flatnonzero(new & (splits == 0)) for split in self.reused}
-            train, times, collect = rows["train"], _times(batch), None
+            before = start.encode_from(self.recipe, batch) if start else block
+            new = (spill.fixed == FREE) & (places < sampled) & (splits != SKIPPED)
             if spill.split == "train":
                 dealt[spill.first_row :][: len(batch)] = splits % SKIPPED
-            if collector:
-                named = [batch[name].take(train) for name in ids]
-                collect = partial(
-                    collector.add, block.take(train), named, None if times is None else times[train]
-                )
-            rows["train"] = train[np.argsort(places[train])]
+            collect = self._collect(collector, batch, block, splits) if collector else None
+            if negatives:
+                draws = negatives.draw(spill.first_row, id_keys(batch[self.ids[0]]), splits == 0)
+                block = draws.block(encoder.schema, block, items)
+                before = draws.block(start.schema, before, earlier_items) if start else block
+                splits, new = splits[draws.rows], new[draws.rows]
+                places = places[draws.rows] * self.copies + draws.slots
+            rows = {split: np.flatnonzero(splits == at) for at, split in enumerate(SPLITS)}
+            rows |= {split: np.flatnonzero(new & (splits == 0)) for split in self.reused}
+            rows["train"] = rows["train"][np.argsort(places[rows["train"]])]
             blocks = {split: block.take(chosen) for split, chosen in rows.items()}
             if start:
-                before = start.encode_from(self.recipe, batch)
                 blocks["start-test"] = before.take(rows["test"])
                 blocks["start-new"] = before.take(np.flatnonzero(new & ("test" not in self.reused)))
             return blocks, places[rows["train"]], collect
 
-        lists = sum(one.list_ids for one in self.training)
-        shuffler = _Shuffler(self.scratch, record, self.splitter.rows, lists)
+        lists = sum(one.list_ids for one in self.training) * self.copies
+        shuffler = _Shuffler(self.scratch, record, self.splitter.rows * self.copies, lists)
         for blocks, places, collect in map_in_order(deal, self.spills):
             shuffler.add(blocks.pop("train"), places)
             for name, block in blocks.items():
@@ -423,10 +479,9 @@ class _Build:
             _check_classes(
                 outputs[split], split, self.sources.get(split, self.sources["train"]), self.recipe
             )
+        catalogue = collector.catalogue() if collector else catalogue
         ledger = self.reading.ledger(dealt, self.latest)
-        write_history(
-            self.folder, self.notes, ledger, seen, collector.catalogue() if collector else None
-        )
+        write_history(self.folder, self.notes, ledger, seen, catalogue)
         return outputs
 
 
@@ -441,6 +496,12 @@ def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) 
     if recipe.positive or recipe.label_threshold is not None:
         rule += f" (positive is {recipe.positive or f'above {recipe.label_threshold:g}'})"
     advice = f' data.split = "random" would not split at {recipe.time!r}.' * bool(recipe.time)
+    if missing == "negative":
+        advice += " For a log of positives only, set data.negatives."
+        if recipe.negatives:
+            raise UserError(
+                f"{source.location}: its users have had every item, so none is a negative."
+            )
     raise UserError(
         f"{source.location}: column {recipe.label!r} has one class only in the {output.rows:,} "
         f"{role} rows: there is no {missing} row{rule}. Each split needs both classes.{advice}"

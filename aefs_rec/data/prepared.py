@@ -225,6 +225,8 @@ def _read_runs(path: Path, item: np.dtype, starts: NDArray, lengths: NDArray) ->
 
 
 MANIFEST = "manifest.json"
+TEST_PAIRS = "test_pairs.npy"
+"""With sampled negatives: the hashes of the test positives' users, and of their items."""
 _READ_BYTES = 4 * 2**20
 """About how much a rank reads at a time, if its batches are smaller."""
 
@@ -264,6 +266,13 @@ class Prepared(Manifest):
         except (OSError, msgspec.MsgspecError) as error:
             raise UserError(f"{folder} holds no complete prepared data: {error}") from error
         return cls(**vars(manifest), folder=folder, encoder=Encoder.load(folder), earlier=earlier)
+
+    def require_held_out(self) -> None:
+        """For whatever ranks models by their figures."""
+        if self.reused:
+            raise UserError(
+                f"Comparing models needs held-out rows: set data.{self.reused[0]}_share."
+            )
 
     def for_start(self, earlier: Encoder) -> "Prepared":
         """Its splits are those of `start_rows`."""

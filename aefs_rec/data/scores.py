@@ -10,7 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from aefs_rec.data.files import check_not_input
-from aefs_rec.data.source import encode_files
+from aefs_rec.data.source import encode_files, scoring_source
 from aefs_rec.errors import UserError
 from aefs_rec.features.cells import NUMBER, is_list, spelled_out, whole, without_dictionaries
 from aefs_rec.features.encoder import Encoder
@@ -32,6 +32,8 @@ def check_not_labelled(out: Path, encoder: Encoder) -> None:
     """Refuse a file that has the label and all the model's columns, as the training data has."""
     try:
         labelled = out.exists() and any(encode_files(str(out), encoder, labelled=True))
+        if labelled and not encoder.recipe.label:  # Our own output has all columns of a bare log.
+            labelled = "score" not in scoring_source(str(out), encoder.recipe, None, None).header()
     except UserError:
         return
     if labelled:

@@ -21,9 +21,11 @@ from aefs_rec.data.files import File, current_files, find_files
 from aefs_rec.data.readers import SIDE_FILES, Piece, Select
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
+from aefs_rec.features.catalogue import id_keys, with_ids
 from aefs_rec.features.cells import RowError, without_dictionaries
 from aefs_rec.features.encoder import Dialect, Encoder, Purpose, Recipe
-from aefs_rec.features.schema import find_columns
+from aefs_rec.features.schema import ITEM_NAMES, USER_NAMES, find_columns
+from aefs_rec.features.vocabulary import Keys
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -254,9 +256,13 @@ def training_sources(config: DataConfig, as_given: bool = False) -> dict[str, So
     dialect = Dialect(config.format, separator, config.encoding, config.decimal, config.columns)
     known = [config.label or "", *(name for one in config.fields for name in one.sources)]
     paths = {"train": config.path, "valid": config.valid_path, "test": config.test_path}
+    known += [] if config.label else [*USER_NAMES, *ITEM_NAMES, config.user or ""]
     sources = {split: Source.at(at, dialect, known) for split, at in paths.items() if at}
-    if not config.label:
-        raise UserError(f"Set data.label to the name of the label column of {config.path}.")
+    if not (config.label or config.negatives):
+        raise UserError(
+            f"Set data.label to the name of the label column of {config.path}, or data.negatives "
+            "if all its rows are positive."
+        )
     if as_given:
         return sources
     sources = sources.pop("train").by_split() | sources
@@ -303,6 +309,19 @@ def encode_and_keep(
     return source.clean_and_keep(
         encoder.recipe, "evaluate" if labelled else "predict", keep, encode
     )
+
+
+def read_pairs(
+    path: str, recipe: Recipe, columns: tuple[str, str], format: Format | None, encoding: str | None
+) -> list[Keys]:
+    """The hashes of the positive rows' users, and of their items. No other field is read."""
+
+    def pairs(batch: pa.RecordBatch) -> list[Keys]:
+        return [id_keys(one)[batch["label"].to_numpy() > 0] for one in batch.columns[-2:]]
+
+    ids = with_ids(replace(recipe, fields=(), user=None), columns)
+    parts = scoring_source(path, recipe, format, encoding).clean(ids, "evaluate", pairs)
+    return [np.concatenate(side) for side in zip(*parts, strict=True)]
 
 
 def scoring_source(

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from aefs_rec.data.prepared import Prepared
+import numpy as np
+
+from aefs_rec.data.history import History
+from aefs_rec.data.prepared import TEST_PAIRS, Prepared
 from aefs_rec.diagnosis.importance import Permuter, RowSample
+from aefs_rec.diagnosis.ranking import RankingQuality, measure_ranking
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import name_some
 from aefs_rec.metrics import Selection, sample
+from aefs_rec.serving.recommend import Recommender
 from aefs_rec.serving.scorer import SCORING_ROWS, Scores
 
 HARDLY_VARIES = 0.1
@@ -36,12 +41,20 @@ def closing_figures(
             "logloss": permuter.logloss,
             "added": permuter.without(selection.unused),
         }
+    if data.encoder.recipe.negatives:
+        catalogue = History(data.encoder, data.folder).catalogue()
+        # A search's kept fields are not the catalogue's.
+        if catalogue and len(catalogue.of_item) == len(data.schema):
+            recommender = Recommender(catalogue, data.encoder, score)
+            figures["ranking"] = measure_ranking(recommender, *np.load(data.folder / TEST_PAIRS))
     return figures
 
 
 def closing_lines(metrics: dict[str, Any], method: str) -> dict[str, str]:
     """Paragraphs by title. They advise only what was measured, and name what measures the rest."""
     lines, selection = {}, metrics["selection"]
+    if ranking := metrics.get("ranking"):
+        lines["Ranking"] = str(RankingQuality(**ranking))
     if metrics["cost"]["delta_el"] > 0:
         varied = selection["variation"]
         lines["Variation"] = f"{varied:.0%} of the selections depart from one fixed set of fields."

@@ -64,6 +64,8 @@ class Recipe(Struct, frozen=True):
     positive: str | None = None
     spellings: dict[str, Spelling] = {}
     """By column. A column without one is read as written, as all were in format version 1."""
+    negatives: int | None = None
+    """If they are sampled, `label` may be empty: every row is then positive."""
 
     @property
     def columns(self) -> list[str]:
@@ -91,7 +93,8 @@ class Recipe(Struct, frozen=True):
         shown = shown_decimal_mark(cells(f.sources[0]) for f in self.fields if f.kind == "dense")
         clean: dict[str, np.ndarray | pa.Array] = {}
         if purpose != "predict":
-            clean["label"] = self._labels(cells(self.label))
+            ones = np.ones(len(table), np.int8)
+            clean["label"] = self._labels(cells(self.label)) if self.label else ones
             if self.weight in columns:
                 weights = cells(self.weight).numbers(decimal, shown)
                 outside = ~((weights >= 0) & (weights <= 1e12))
@@ -291,6 +294,14 @@ class Encoder:
 
         return table in self.schema.tables and meaning(self) == meaning(earlier)
 
+    def shares_field(self, earlier: "Encoder", field: Field) -> bool:
+        """Whether both have a field of this name, kind and table."""
+        if not all(field.name in one._positions for one in (self, earlier)):
+            return False
+        ours, theirs = (one.schema.fields[one._positions[field.name]] for one in (self, earlier))
+        alike = (ours.kind, ours.table) == (theirs.kind, theirs.table)
+        return alike and self.shares_table(earlier, field.table)
+
     def rows_from(self, earlier: "Encoder", table: str, rows: NDArray) -> NDArray[np.int64]:
         """Where these rows of an earlier encoder's table are in this one's; -1 for nowhere."""
         if not self.shares_table(earlier, table):
@@ -302,8 +313,7 @@ class Encoder:
 
     def block_from(self, earlier: "Encoder", fields: Schema, block: Block) -> tuple[Schema, Block]:
         """Rows of some of an earlier encoder's fields, with this one's ids, or else unknown."""
-        own = {one.name for one in self.schema.fields if not one.added}
-        kept = fields.subset(name in own for name in fields.names)
+        kept = fields.subset(self.shares_field(earlier, field) for field in fields.fields)
         block = assemble(kept, len(block), [(fields, block)])
         combiners = {one.name: one.combiner for one in self.recipe.fields}
         singles, lists = block.ids.shape[1], []
@@ -541,13 +551,7 @@ def fit_encoder(
 
 
 def _changes(earlier: Encoder, now: Encoder) -> Changes | None:
-    """A field whose kind or table has changed counts as added."""
-    before = {(one.name, one.kind, one.table) for one in earlier.schema.fields}
-    added = tuple(
-        one.name
-        for one in now.schema.fields
-        if (one.name, one.kind, one.table) not in before or not now.shares_table(earlier, one.table)
-    )
+    added = tuple(one.name for one in now.schema.fields if not now.shares_field(earlier, one))
     if len(added) == len(now.schema):
         raise UserError("The run to warm-start from has none of these fields.")
     first = earlier.schema.scaled_for or len(earlier.schema)
