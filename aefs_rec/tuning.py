@@ -130,6 +130,8 @@ class Search(msgspec.Struct):
 class WithoutTestRows(Prepared):
     """A run closes by measuring its test rows. Here those are the validation rows again."""
 
+    shows_test_rows = False
+
     def __init__(self, whole: Prepared) -> None:
         vars(self).update(vars(whole))
         self.rows, self.assumptions = whole.rows | {"test": whole.rows["valid"]}, []

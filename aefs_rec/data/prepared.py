@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -253,6 +253,7 @@ class Prepared(Manifest):
     encoder: Encoder
     earlier: History | None = None
     """What a warm start's data goes on from."""
+    shows_test_rows: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self.schema = self.encoder.schema
@@ -276,7 +277,10 @@ class Prepared(Manifest):
 
     def for_start(self, earlier: Encoder) -> "Prepared":
         """Its splits are those of `start_rows`."""
-        return replace(self, rows=self.start_rows, encoder=measuring_as(earlier, self.encoder))
+        start = copy(self)
+        start.rows, start.schema = self.start_rows, earlier.schema
+        start.encoder = measuring_as(earlier, self.encoder)
+        return start
 
     def batches(
         self,

@@ -41,7 +41,7 @@ def closing_figures(
             "logloss": permuter.logloss,
             "added": permuter.without(selection.unused),
         }
-    if data.encoder.recipe.negatives:
+    if data.encoder.recipe.negatives and data.shows_test_rows:
         catalogue = History(data.encoder, data.folder).catalogue()
         # A search's kept fields are not the catalogue's.
         if catalogue and len(catalogue.of_item) == len(data.schema):

@@ -24,7 +24,8 @@ class RankingQuality(Struct, frozen=True):
     def __str__(self) -> str:
         return (
             f"recall at {self.k} {self.recall:.4f}, NDCG {self.ndcg:.4f}, for {self.users:,} "
-            f"users; the most popular items reach {self.popular_recall:.4f} and {self.popular_ndcg:.4f}"
+            f"users; the most popular items reach {self.popular_recall:.4f} and "
+            f"{self.popular_ndcg:.4f}"
         )
 
 

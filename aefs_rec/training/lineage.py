@@ -140,7 +140,7 @@ def add_lineage(
     """
     lineage = Lineage.of(run)
     metrics["ancestors"] = msgspec.to_builtins(lineage.ancestors if lineage else [])
-    if lineage is None:
+    if lineage is None or not data.shows_test_rows:
         return
     rows, start = _scored(model, data, "test"), msgspec.to_builtins(lineage)
     metrics["start"] = {key: start[key] for key in ("new", "test", "drift")}

@@ -131,6 +131,14 @@ def test_a_bad_day_says_so(monday, tmp_path):
     assert "unlike the earlier ones" in warnings["inverted-whole"]
 
 
+def test_a_warm_start_can_be_tuned_on_held_out_rows_only(monday, tmp_path):
+    day(1).to_parquet(rows := tmp_path / "day.parquet")
+    flags = ["tune", "--config", monday / "config.toml", "--data.path", rows, "--trials", 1]
+    flags += ["--train.warm-start", monday, "--out", tmp_path / "search"]
+    assert "needs held-out rows" in aefs(*flags, "--data.valid-share", 0).stderr
+    assert (done := aefs(*flags)).returncode == 0, done.stderr
+
+
 def test_a_killed_day_loses_nothing_even_without_the_day_before(monday, tmp_path):
     earlier = shutil.copytree(monday, tmp_path / "monday")
     day(1).assign(user=lambda it: it.user + 30).to_parquet(rows := tmp_path / "day.parquet")
