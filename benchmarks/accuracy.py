@@ -2,11 +2,12 @@
 
     python -m benchmarks.accuracy --source DIR [--table ablations]
 
-DIR holds criteo/train.txt.gz and movielens-1m/joined.parquet.
+DIR holds the real data sets, as that page lists them.
 """
 
 import json
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,18 +26,18 @@ from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import CONTEXT, SyntheticLog
 from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
+from aefs_rec.training import recipe
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.job import train_on
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
-from benchmarks.datasets import NAMES, SYNTHETIC, data_config
+from benchmarks.datasets import NAMES, REAL, SYNTHETIC, data_config
 
 # A variant is [model] settings, or else one of the constants that have no setting.
 CONTROLS = {"none": {"method": "none"}, "aefs": {}, "static": {"method": "static"}}
 CONTROLS["random"] = {"method": "random"}
-METHODS = {
-    "criteo": CONTROLS | {"aefs, keep 0.2": {"keep": 0.2}},
-    "movielens": CONTROLS,
+PEERS = ("logistic regression", "LightGBM")
+METHODS = dict.fromkeys(REAL, CONTROLS | dict.fromkeys(PEERS)) | {
     "synthetic": CONTROLS,
     "synthetic-lists": {"none": {"method": "none"}, "aefs, budget 0.5": {"budget": 0.5}},
 }
@@ -58,6 +59,8 @@ class Flags:
     table: Literal["methods", "ablations"] = "methods"
     """Methods are measured on test rows, and ablations on validation rows."""
     data: tuple[str, ...] = NAMES
+    only: tuple[str, ...] = ()
+    """Rows of the table, such as none or LightGBM. Without it, all."""
     seeds: tuple[int, ...] = (0, 1, 2)
     out: Path | None = None
     """A file for every run's figures, as JSON lines."""
@@ -84,7 +87,13 @@ def run(world: World, name: str, files: DataConfig, variant: dict, seed: int) ->
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for constant, value in constants.items():
             stack.enter_context(patch(constant, value))
+        started = time.process_time()
+        config = recipe.adapt(config, data, world)
+        adapted = time.process_time()
         metrics = train_on(world, config, data, Path(folder))
+        metrics["cpu_seconds"] = time.process_time() - started
+        metrics["adapting_adds"] = (adapted - started) / (time.process_time() - adapted)
+        metrics["table_rate"] = config.train.table_rate
         if name in SYNTHETIC:
             with closing(TrainedRun(RunFolder(Path(folder)), world)) as trained:
                 metrics["planted"] = planted_share(trained.pipeline, data, SYNTHETIC[name])
@@ -93,11 +102,18 @@ def run(world: World, name: str, files: DataConfig, variant: dict, seed: int) ->
 
 def row(runs: list[dict], split: str) -> dict[str, str]:
     aucs = [run[split]["auc"] for run in runs]
-    costs = [run["cost"] for run in runs]
-    return {
+    figures = {
         "AUC": f"{mean(aucs):.4f}" + (f" ± {stdev(aucs):.4f}" if len(runs) > 1 else ""),
         "Log loss": f"{mean(run[split]['logloss'] for run in runs):.4f}",
         "Predicted / true": f"{mean(run[split]['calibration'] for run in runs):.3f}",
+        "CPU seconds": f"{mean(run['cpu_seconds'] for run in runs):.0f}",
+    }
+    if "cost" not in runs[0]:
+        return figures
+    costs = [run["cost"] for run in runs]
+    return figures | {
+        "Table rate": f"{runs[0]['table_rate']:g}",
+        "Adapting adds": f"{mean(run['adapting_adds'] for run in runs):.0%}",
         "ΔPaE": f"{mean(cost['delta_pae'] for cost in costs):.1%}",
         "Main rows": f"{mean(c['main_rows_per_step'] / c['all_rows_per_step'] for c in costs):.1%}",
         "Variation": f"{mean(run['selection']['variation'] for run in runs):.0%}",
@@ -113,7 +129,14 @@ def main() -> None:
         for name in flags.data:
             files, rows = data_config(name, flags.source), []
             for title, variant in (METHODS[name] if split == "test" else ABLATIONS).items():
-                runs = [run(world, name, files, variant, seed) for seed in flags.seeds]
+                if flags.only and title not in flags.only:
+                    continue
+                if title in PEERS:
+                    from benchmarks.peers import run_peer  # a GPU host may lack their libraries
+
+                    runs = [run_peer(title, files)]
+                else:
+                    runs = [run(world, name, files, variant, seed) for seed in flags.seeds]
                 rows.append({name: title} | row(runs, split))
                 if flags.out:
                     with flags.out.open("a") as file:

@@ -44,7 +44,7 @@ ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
 
 PROBE_STEPS = (20, 100)
 """Fewer than the first measure nothing. The second bounds the probe's cost on any data."""
-PROBE_WIDTH, PROBE_RATE = 8, 0.15
+PROBE_WIDTH, PROBE_RATE = 4, 0.15
 TABLE_RATES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4)
 """Far enough apart that rounding, which differs between ranks and devices, does not choose."""
 # These were fitted to validation rows: see docs/accuracy.md.
