@@ -183,7 +183,9 @@ class Pipeline:
         if not method.training:
             method.train()
         if self.config.model.dropout:  # a resumed run then needs no random state
-            torch.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
+            # torch.manual_seed also seeds absent devices, each with a costly stack trace.
+            source = torch.default_generator if self.world.device.type == "cpu" else torch
+            source.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
         statistics = torch.cat([buffer.view(-1) for buffer in method.statistics])
         step = partial(self._step, loaded.batch, following, stop)
         with tensor_cores(self.config.train.precision):
