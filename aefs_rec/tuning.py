@@ -40,6 +40,8 @@ RANDOM_TRIALS = 6
 UNPRUNED_TRIALS, UNPRUNED_EPOCHS = 4, 3
 """Strong regularisation loses the first epochs, and often wins after them."""
 HIDDEN = ("128 64", "256 128", "512 256")
+RECIPE = ("batch_size", "learning_rate", "rate_decay", "table_learning_rate", "table_shrinkage")
+LARGER = {"model.dim": 64, "model.hidden": HIDDEN[1], "model.dropout": 0.2}
 Values = dict[str, Any]
 """By `section.key`."""
 
@@ -51,15 +53,16 @@ def search_space(start: Config) -> dict[str, BaseDistribution]:
     space: dict[str, BaseDistribution] = {
         "model.dim": CategoricalDistribution([16, 32, 64, 128]),
         "model.hidden": CategoricalDistribution(HIDDEN),
-        "model.dropout": FloatDistribution(0.0, 0.6, step=0.1),
-        "train.batch_size": CategoricalDistribution([batch, 2 * batch, 4 * batch]),
+        "model.dropout": FloatDistribution(0.0, 0.5, step=0.1),
+        "train.batch_size": CategoricalDistribution([batch, 2 * batch]),
         "train.epochs": CategoricalDistribution([20]),
-        "train.learning_rate": FloatDistribution(5e-4, 5e-3, log=True),
-        "train.rate_decay": FloatDistribution(0.6, 1.0, step=0.05),
-        "train.table_learning_rate": FloatDistribution(rate / 3, rate * 2, log=True),
+        "train.learning_rate": FloatDistribution(3e-4, 3e-3, log=True),
+        "train.rate_decay": FloatDistribution(0.5, 1.0, step=0.05),
+        "train.table_learning_rate": FloatDistribution(rate / 2, rate * 2, log=True),
     }
     if start.train.table_optimizer == "rowwise-adagrad":
-        space["train.table_shrinkage"] = FloatDistribution(0.3, 6.0, log=True)
+        usual = start.train.table_shrinkage or 1.0
+        space["train.table_shrinkage"] = FloatDistribution(usual / 4, usual * 4, log=True)
     return space
 
 
@@ -124,6 +127,11 @@ class Search(msgspec.Struct):
                     intermediate_values=dict(enumerate(trial.curve, 1)),
                 )
                 study.add_trial(told)
+        if number == 1:  # more capacity and dropout, at the recipe's own rates, often wins
+            usual = {f"train.{key}": getattr(train, key) for key in RECIPE if getattr(train, key)}
+            study.enqueue_trial(
+                {name: one for name, one in (usual | LARGER).items() if name in space}
+            )
         return study.ask(space if number else {})
 
 

@@ -18,7 +18,7 @@ from aefs_rec.features.schema import Schema
 from aefs_rec.metrics import auc, measure_quality
 
 INVERSE_PENALTIES = (0.02, 0.05, 0.15, 0.5, 1.5, 5.0)
-TREES = {"objective": "binary", "metric": "auc", "num_leaves": 63, "learning_rate": 0.05}
+TREES = {"objective": "binary", "num_leaves": 63, "learning_rate": 0.05}
 MOST_TREES, PATIENCE = 3000, 50
 
 

@@ -95,6 +95,7 @@ def absurd_rates(rank):
 
     names = "train.learning_rate", "train.table_learning_rate"
     tuning.search_space = lambda start: dict.fromkeys(names, FloatDistribution(9e5, 1e6))
+    tuning.RECIPE = ()
 
 
 def test_a_trial_that_diverges_does_not_end_the_search(log, tmp_path):
