@@ -20,6 +20,7 @@ from tests.harness import ROOT, apart
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIG = '[data]\npath = "logs/"\nlabel = "click"\n[train]\nmax_steps = 12\n'
+SHORTER = {"compare": ["--seeds", "0", "--train.max-steps", "4"], "tune": ["--trials", "2"]}
 
 
 def blocks(page, language):
@@ -65,8 +66,7 @@ def type_commands(folder, lines):
             if ">" in words:
                 *words, _, target = words
                 stack.enter_context(redirect_stdout(stack.enter_context(Path(target).open("w"))))
-            short = ["--seeds", "0", "--train.max-steps", "4"] if words[0] == "compare" else []
-            main(words + short)
+            main(words + SHORTER.get(words[0], []))
 
 
 def follow(folder, page):

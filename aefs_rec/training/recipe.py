@@ -47,7 +47,7 @@ PROBE_STEPS = (20, 100)
 PROBE_WIDTH, PROBE_RATE = 4, 0.15
 TABLE_RATES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4)
 """Far enough apart that rounding, which differs between ranks and devices, does not choose."""
-# These were fitted to validation rows: see docs/accuracy.md.
+# These were fitted to validation rows: see docs/tuning.md.
 RATE_PER_SIGNAL, SHRINKAGE, RATE_DECAY = 0.28, 0.45, 0.7
 
 
