@@ -1,6 +1,7 @@
 """`aefs init` and `train`, and the lines that close a run."""
 
 import logging
+import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,10 +36,14 @@ class InitFlags(msgspec.Struct):
 def init_command(arguments: list[str]) -> None:
     flags = parse("init", InitFlags, arguments)
     from aefs_rec.data.infer_config import draft_config
+    from aefs_rec.data.prepare import prepare
 
     label, format = flags.label or flags.data.label, flags.format or flags.data.format
     data = replace(flags.data, path=flags.path, label=label, format=format)
-    print(draft_config(Config(data).updated({}, "flags").data), end="")
+    drafted = draft_config(Config(data).updated({}, "flags").data)
+    # Whatever training would refuse is refused now, and training then starts at once.
+    prepare(Config().updated(tomllib.loads(drafted)).data)
+    print(drafted, end="")
 
 
 class TrainFlags(ConfigFlags, kw_only=True):
@@ -53,7 +58,7 @@ def train_command(arguments: list[str]) -> None:
     check_installation()
     from aefs_rec.training.job import run_job
 
-    metrics = run_job(flags.settings, flags.out, own_cores)
+    metrics = run_job(flags.settings, flags.out, own_cores, flags.config)
     if is_first_rank():
         print(run_summary(metrics, flags.settings.model), flush=True)
         for split, rows in (("valid", "the validation"), ("test", "the test")):

@@ -157,7 +157,7 @@ class Column:
             return Spelling("boolean")
         if self.is_epoch or (self.is_named(_TIME) and self.share(rf"(19|20)\d\d{_DAY}") == 1):
             return Spelling("time")
-        if not self.is_numeric and self.share(rules.TIME) == 1:
+        if not self.is_numeric and self.share(f"{rules.TIME}|{rules.CTIME}") == 1:
             with suppress(RowError):  # Either order will do, to tell times from other text.
                 Cells.of("", self.values[:1000], Spelling(date_order="dmy")).times()
                 if self.share(r".*\d{4}.*|.*/.*|.*[a-z].*") == 1:  # 1.2.10 is a version.

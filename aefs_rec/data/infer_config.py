@@ -1,7 +1,7 @@
 """What the config leaves open, inferred from the data: for training, and for `aefs init`."""
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import msgspec
@@ -336,10 +336,7 @@ def draft_config(config: DataConfig) -> str:
     users = [field.name for field in found.fields if fold(field.name) in USER_NAMES]
     settings = {"label_threshold": threshold, "user": full.user or next(iter(users), None)}
 
-    # Whatever training would refuse in the rows is refused now.
-    recipe = found.recipe(replace(full, **settings), sources["train"])
-    for split, source in sources.items():
-        deque(source.clean(recipe, "train" if split == "train" else "evaluate", len), maxlen=0)
+    found.recipe(replace(full, **settings), sources["train"])  # It refuses a draft without fields.
 
     lines = [f"# {sum(sources['train'].rows.values()):,} rows, {rate:.1%} positive."]
     if threshold != full.label_threshold:

@@ -27,6 +27,8 @@ NEW = -1
 MOST_KEYS = 2**23
 """Beyond this many rows, the hashes are a sample: those below a limit."""
 _SUMMED_FILES = 256
+_MOST_COPIES, _FEW_ROWS = 10, 500
+"""A row that comes more often, or a log with fewer distinct rows, repeats by nature."""
 _TIME = "time"
 _TIME_BITS, _ALL = np.uint64(0xFFFE), 2**64 - 1
 """A row's key is 48 bits for its fields, 15 for its time, and its label."""
@@ -185,7 +187,7 @@ class Reading:
             positives = ((own & 1) + (met & 1))[own >> 1 == met >> 1].astype(int)
             if not beyond_chance(np.bincount(positives, minlength=3), (own_twice, twice)):
                 continue
-            if self._limit == _ALL:
+            if not self.is_sampled:
                 self.earlier[rows[theirs.take(theirs.searchsorted(keys), mode="clip") == keys]] = 0
             elif self._timed and index.latest is not None:
                 by_time.append((first, first + size))
@@ -204,6 +206,31 @@ class Reading:
 
         if by_time and self._timed and index.latest is not None:
             list(scan(mark))
+
+    def copies(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """The rows that repeat an earlier one, ascending, and those. None if chance explains them.
+
+        Rows that are equal by nature differ in their labels, or come many times over.
+        """
+        ordered = np.sort(self._keys >> 1)
+        distinct, least = np.count_nonzero(np.diff(ordered)) + 1, max(len(ordered) // 200, 20)
+        if len(ordered) - distinct < least or distinct < _FEW_ROWS:
+            return None
+        _, firsts, index, sizes = np.unique(
+            self._keys >> 1, return_index=True, return_inverse=True, return_counts=True
+        )
+        later = np.flatnonzero(
+            (firsts[index] != np.arange(len(index))) & (sizes[index] <= _MOST_COPIES)
+        )
+        first = firsts[index[later]]
+        positives = ((self._keys[later] & 1) + (self._keys[first] & 1)).astype(int)
+        if not beyond_chance(np.bincount(positives, minlength=3), (0, 0), least):
+            return None
+        return self._rows[later], self._rows[first]
+
+    @property
+    def is_sampled(self) -> bool:
+        return self._limit < _ALL
 
     def ledger(self, splits: NDArray[np.int8], latest: float | None) -> Ledger:
         """Once this run has trained on the rows whose split is 0."""

@@ -59,7 +59,7 @@ from aefs_rec.features.schema import among, name_some
 from aefs_rec.features.vocabulary import Calendar, Keys, Seen
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 8
+_CACHE_VERSION = 9
 """Raise it with any change to what preparation writes for the same input and settings."""
 _CATALOGUED_ROWS = 2**24
 """A larger first run stores no catalogue, which takes memory for each row."""
@@ -210,6 +210,8 @@ class _Build:
         self.splitter = plan_split(timed, shares, self.training, not self.stored, warm)
         if not self.splitter.by_time:
             self.assumptions = [line for line in self.assumptions if not line.startswith(BY_TIME)]
+            if any(shares) and not (self.stored or self.first_rows):
+                self._keep_copies_together()
         encoder, seen = self._fit()
         outputs = self._write(encoder, seen)
         if "valid" in self.reused:
@@ -341,6 +343,18 @@ class _Build:
             if (spill.earlier != NEW).any():
                 free = classes_of(spill.load())[spill.fixed == FREE]
                 spill.classes = np.bincount(free, minlength=3)
+
+    def _keep_copies_together(self) -> None:
+        if not (copies := self.reading.copies()):
+            return
+        if self.reading.is_sampled:
+            self.warnings.append(
+                f"Rows of {self.config.path} repeat one another, too many to keep in one split, "
+                "so the test flatters the model. Remove the copies."
+            )
+            return
+        self.splitter = replace(self.splitter, copies=copies)
+        self.assumptions.append(f"{len(copies[0]):,} rows repeat another, and share its split")
 
     def _no_new_rows(self) -> UserError:
         return UserError(f"{self.config.path} has no new rows: earlier runs have trained on them.")

@@ -77,15 +77,22 @@ class Splitter(Struct, frozen=True):
     by_time: bool = False
     placed: dict[int, int] = {}
     """The split of each row of a rare class, by its place, if the cuts would deal them badly."""
+    copies: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
+    """Rows, ascending, and the ones whose split they share."""
 
     def assign(
         self, first: int, batch: pa.RecordBatch
     ) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
         """For each row of the batch: its index in `SPLITS`, and its place in the shuffle."""
         places = permute(np.arange(first, first + len(batch)), self.rows, self.seed)
-        splits = np.searchsorted(self.cuts, batch["time"] if self.by_time else places, "right")
-        for at in np.flatnonzero(np.isin(places, list(self.placed))):
-            splits[at] = self.placed[places[at]]
+        deciding = places.copy()
+        if self.copies:
+            within = slice(*self.copies[0].searchsorted([first, first + len(batch)]))
+            later, originals = (rows[within] for rows in self.copies)
+            deciding[later - first] = permute(originals, self.rows, self.seed)
+        splits = np.searchsorted(self.cuts, batch["time"] if self.by_time else deciding, "right")
+        for at in np.flatnonzero(np.isin(deciding, list(self.placed))):
+            splits[at] = self.placed[deciding[at]]
         return splits, places
 
 

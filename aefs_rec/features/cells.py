@@ -36,11 +36,43 @@ WITH_POINT = r"[+-]?(([1-9]\d{0,2}([,' ]\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d+)?|
 WITH_COMMA = WITH_POINT.replace("[,", "[.").replace(r"\.", ",")
 ROUNDED = r"-?\d(([.,]\d{1,5})?e\+1[1-9]|[.,]\d{4,5}e\+(0[6-9]|10))|(?-i:\d[.,]\d{2,3}E\+\d\d)"
 """A large number that a spreadsheet has cut to a few digits."""
+_ZONE_NAMES = {
+    "hst": -10,
+    "akst": -9,
+    "akdt": -8,
+    "pst": -8,
+    "pdt": -7,
+    "mst": -7,
+    "mdt": -6,
+    "cst": -6,
+    "cdt": -5,
+    "est": -5,
+    "edt": -4,
+    "wet": 0,
+    "west": 1,
+    "cet": 1,
+    "cest": 2,
+    "eet": 2,
+    "eest": 3,
+    "msk": 3,
+    "hkt": 8,
+    "sgt": 8,
+    "jst": 9,
+    "kst": 9,
+    "aest": 10,
+    "aedt": 11,
+    "nzst": 12,
+    "nzdt": 13,
+}
+"""Hours from UTC. CST is America's, as in mail. IST and BST each name several zones."""
+CTIME = r"([a-z]{3},? )?([a-z]{3} +\d\d?) (\d\d?:\d\d:[\d.]+)( [a-z]{3,4}| [+-]\d{4})? (\d{4})"
+"""As C, `date` and Java print a time: with the year last."""
 TIME = (
     r"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<date>(\d{1,4}|[a-z]{3,9})[-/. ]+(\d{1,2}|[a-z]{3,9})[-/., ]+\d{1,4}|\d{8})"
     r"([t ,:]+(?P<clock>\d{1,2}:\d\d(:[\d.,]+)?( ?[ap]m)?|\d{6}|\d\d))?"
-    r" ?(?P<zone>[+-]\d\d)?:?(?P<minutes>\d\d)? ?(z|utc|gmt)?"
+    r" ?(?P<zone>[+-]\d\d)?:?(?P<minutes>\d\d)? ?"
+    rf"(?P<name>z|utc|gmt|{'|'.join(_ZONE_NAMES)})?"
 )
 DURATION = (
     r"(?P<sign>-)?p?((?P<d>\d+) ?d(ays?)?)?[ ,t+]*((?P<h>\d+)[h:] ?)?((?P<m>\d+)(m ?|:|\b))?"
@@ -310,10 +342,13 @@ class Cells:
             with suppress(pa.ArrowInvalid):
                 iso = pc.if_else(missing, None, text).cast(pa.timestamp("ns", zone))
                 return _in_seconds(iso, pa.timestamp("us", zone))
-        parts = _groups(text, TIME)
+        parts = _groups(pc.replace_substring_regex(text, f"(?i)^{CTIME}$", r"\2 \5 \3\4"), TIME)
         days = self._dates(parts["date"])
         offset = np.abs(_or_zero(parts["zone"])) * 3600 + _or_zero(parts["minutes"]) * 60
         offset *= np.where(matches(parts["zone"], "-.*"), -1, 1)
+        named = pc.index_in(pc.utf8_lower(parts["name"]), pa.array([*_ZONE_NAMES])).fill_null(-1)
+        hours = np.array([*_ZONE_NAMES.values(), 0])[named.to_numpy()]
+        offset = np.where(matches(parts["zone"], ".+"), offset, hours * 3600)
         clock = pc.replace_substring_regex(parts["clock"], r"^(\d\d)(\d\d)?(\d\d)?$", r"\1:0\2:0\3")
         times = days + _clock_seconds(clock) - offset
         self.refuse(np.isnan(times) & ~missing, "which is not a time such as 2024-03-31 18:05.")

@@ -52,20 +52,34 @@ def run_job(
     config: Config,
     out: Path | str | None,
     tuning: Callable[[World], AbstractContextManager[object]] = nullcontext,
+    source: Path | None = None,
 ) -> dict[str, Any]:
-    """`train`, for a program that owns its process. `tuning` is entered once the data is ready."""
+    """`train`, for a program that owns its process. `tuning` is entered once the data is ready.
+
+    `source` is the file from which the config was read, and which is never written.
+    """
     with join_world(config.train.device, config.train.timeout) as world:
         data = world.patiently(lambda: data_of_run(config, out))
         with tuning(world):
-            return train_on(world, config, data, Path(out or world.on_first(_new_folder)))
+            return train_on(
+                world, config, data, Path(out or world.on_first(_new_folder)), source=source
+            )
 
 
 def data_of_run(config: Config, out: Path | str | None) -> Prepared:
-    """A run of format version 1 goes on with the fields and the split that it began with."""
+    """A run that kept no history goes on with the fields and the split that it began with."""
     # After a search, only the search's own run has all the fields.
     folders = [RunFolder(path) for path in ((Path(out) / "search", Path(out)) if out else ())]
-    stored = next(filter(None, (one.version_1_recipe(config.data) for one in folders)), None)
-    return load_data(config.data, earlier_history(config, out), stored)
+    run = next(filter(RunFolder.has_begun, folders), None)
+    if run and run.repeats_its_preparation(config.data):
+        return _prepare_again(run, config.data, 2**62)
+    return load_data(config.data, earlier_history(config, out))
+
+
+def _prepare_again(run: RunFolder, config: DataConfig, rows: int) -> Prepared:
+    own = History(run.encoder())
+    stored = own.encoder.recipe if run.identity().format_version == 1 else None
+    return load_data(config, own, stored, rows)
 
 
 def load_data(
@@ -84,7 +98,12 @@ def load_data(
 
 
 def train_on(
-    world: World, config: Config, data: Prepared, out: Path, watch: Watch | None = None
+    world: World,
+    config: Config,
+    data: Prepared,
+    out: Path,
+    watch: Watch | None = None,
+    source: Path | None = None,
 ) -> dict[str, Any]:
     """`train`, for ranks that have joined and data that is prepared."""
     config = resolve_in(out, config, data, world)
@@ -107,7 +126,7 @@ def train_on(
         if search:
             pipeline.method.take_over(search, pipeline.tables)
         trainer = Trainer(pipeline, data, folder, watch)
-        world.on_first(lambda: folder.record(config))
+        world.on_first(lambda: folder.record(config, source))
         for line in data.assumptions:
             logger.info("%s", line)
         logger.info(
@@ -118,6 +137,7 @@ def train_on(
         metrics = msgspec.to_builtins(trainer.run())
         if search:
             search.add_figures(metrics, pipeline.tables.widths)
+        metrics["warnings"] += data.warnings
         add_lineage(metrics, folder, ShardedScorer(pipeline), data)
         metrics["run"] = str(out)
         metrics["data"]["synthetic"] = config.data.path is None
@@ -143,11 +163,10 @@ def _recovered(run: RunFolder, history: History, today: DataConfig) -> History:
     data, identity = run.config().data, run.identity()
     rows = run.last_metrics().get("data", {}).get("rows", {"train": 2**62})
     dealt = sum(n for split, n in rows.items() if not getattr(data, f"{split}_path", None))
-    stored = history.encoder.recipe if identity.format_version == 1 else None
     for path in dict.fromkeys([data.path, today.path]):
         with suppress(UserError):
             again = replace(data, path=path, cache=today.cache)
-            found = load_data(again, history, stored, dealt)
+            found = _prepare_again(run, again, dealt)
             if found.fingerprint == identity.data_fingerprint:
                 return History(history.encoder, found.folder)
     logger.warning(

@@ -144,7 +144,7 @@ def add_lineage(
         return
     rows, start = _scored(model, data, "test"), msgspec.to_builtins(lineage)
     metrics["start"] = {key: start[key] for key in ("new", "test", "drift")}
-    metrics["warnings"] += data.warnings + _changed_rows(lineage)
+    metrics["warnings"] += _changed_rows(lineage)
     before = replace(rows, logits=np.load(run.start / _LOGITS))
     rises = log_losses(rows.logits, rows.labels) - log_losses(before.logits, rows.labels)
     (rise, margin), was = mean_and_margin(rises, rows.weights), lineage.test.logloss

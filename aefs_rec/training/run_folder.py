@@ -19,7 +19,7 @@ from aefs_rec.data.history import NOTES, History
 from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder, Recipe
+from aefs_rec.features.encoder import Encoder
 from aefs_rec.metrics import UnknownCounter, sample
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
@@ -114,13 +114,13 @@ class RunFolder:
             Encoder.load(self.start), self.start if (self.start / NOTES).exists() else None
         )
 
-    def version_1_recipe(self, data: DataConfig) -> Recipe | None:
-        """If this is a run of that format, with these data settings. Its files may have moved."""
-        if not (self.is_run() and self._config.exists()) or self.identity().format_version > 1:
-            return None
+    def repeats_its_preparation(self, data: DataConfig) -> bool:
+        """Whether it is a run of 0.1.0 with these data settings. Its files may have moved."""
+        if not (self.is_run() and self._config.exists()) or self._history.exists():
+            return False
         before, now = load_config(self._config).settings(), Config(data).settings()
         free = {"path", "valid_path", "test_path", "cache", "decimal"}
-        return None if changes(before, now, "data", free) else self.encoder().recipe
+        return not (self.start.exists() or changes(before, now, "data", free))
 
     def best_step(self) -> int:
         if not (steps := saved_steps(self.models)):
@@ -174,9 +174,9 @@ class RunFolder:
                 self._holder.unlink(missing_ok=True)
                 lock.release()
 
-    def record(self, config: Config) -> None:
-        """Update `config.toml`, in those settings that a resumed run may change."""
-        if config == load_config(self._config):
+    def record(self, config: Config, source: Path | None) -> None:
+        """Update `config.toml` where a resumed run may change, unless it is the job's `source`."""
+        if config == load_config(self._config) or (source and self._config.samefile(source)):
             return
         stored, now = read_settings(self._config), config.settings()
         train = {key: one for key, one in stored.get("train", {}).items() if key not in MAY_CHANGE}

@@ -268,3 +268,9 @@ def test_a_faulty_run_says_so(tmp_path, cause, label, flags):
     done = succeed(*training(tmp_path / "log.parquet", tmp_path / "run", *flags))
     assert cause in " ".join(done.stdout.split())
     assert cause in runs.metrics(tmp_path / "run")["warnings"][0]
+
+
+def test_a_runs_config_is_not_rewritten_when_it_is_the_input(run):
+    (config := run / "config.toml").write_text(text := "# Mine\n" + config.read_text())
+    succeed("train", "--config", config, "--train.epochs", 3, "--out", run)
+    assert config.read_text() == text

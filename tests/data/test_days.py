@@ -189,3 +189,19 @@ def test_a_damaged_history_is_refused(run):
     (first.folder / "rows.npy").write_bytes(b"")
     with pytest.raises(UserError, match=r"damaged: rows\.npy"):
         run(day(1), first)
+
+
+@pytest.mark.parametrize("copied", [100, 1000])
+def test_copies_within_a_file_share_a_split(run, copied):
+    data = run(pd.concat([day(0), day(0)[:copied], day(0)[: copied // 2]]))
+    train, valid, test = (serials(data, split) for split in SPLITS)
+    assert not (train & valid or train & test or valid & test)
+    assert len(test) == pytest.approx(100, abs=30)
+    natural = run(day(0, 3000, 60, 40))
+    assert natural.rows == {"train": 2400, "valid": 300, "test": 300}
+
+
+@pytest.mark.parametrize("form", ["%a %b %e %H:%M:%S %Y", "%Y-%m-%d %H:%M:%S PST"])
+def test_such_time_stamps_split_a_log(run, form):
+    data = run(timed(day(0)).assign(at=lambda rows: rows["at"].dt.strftime(form)))
+    assert serials(data, "test") == set(range(901, 1001))

@@ -88,7 +88,7 @@ def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monke
 
 def test_a_draft_says_why_a_column_of_decimals_is_sparse(write, log):
     with pytest.raises(UserError, match=r"row 201.*'price' holds 'free'"):  # One is a slip.
-        draft_config(DataConfig(str(write("log.csv", log + "1,001,free,a\n")), label="label"))
+        init_command([str(write("log.csv", log + "1,001,free,a\n")), "--label", "label"])
     often = log + "1,001,free,a\n0,001,free,a\n" * 10
     text = draft_config(DataConfig(str(write("log.csv", often)), label="label"))
     assert "# 'price' has decimals but is sparse, because it holds 'free'." in text
@@ -103,3 +103,14 @@ def test_init_takes_the_settings_that_its_messages_name(write, log, capsys):
     assert [field["kind"] for field in drafted["fields"]] == ["sparse", "dense", "sparse"]
     with pytest.raises(UserError, match="min_count"):
         init_command([*flags, "--data.min-count", "0"])
+
+
+def test_init_refuses_the_splits_that_training_would(write, log, tmp_path):
+    header, *rows = log.splitlines(True)
+    negatives = write("negatives.csv", header + "".join(row for row in rows if row[0] == "0"))
+    flags = [str(write("a.csv", log)), "--label", "label"]
+    with pytest.raises(UserError, match="no positive row"):
+        init_command([*flags, "--data.test-path", str(negatives)])
+    write("a2.csv", log)
+    with pytest.raises(UserError, match="repeats rows of"):
+        init_command([str(tmp_path / "a*.csv"), *flags[1:]])

@@ -47,7 +47,7 @@ def pairs(rows):
 def test_negatives_avoid_the_users_items_and_bring_their_own_features(tmp_path):
     positives().to_parquet(path := tmp_path / "log.parquet")
     data = prepare(config := DataConfig(str(path), negatives=8, min_count=1))
-    assert data.rows == {"train": 18_000, "valid": 2250, "test": 2250}
+    assert sum(data.rows.values()) == 9 * 2500
     splits = {split: decoded(data, split) for split in SPLITS}
     described = positives().drop_duplicates("item").set_index("item")
     for split, rows in splits.items():

@@ -91,3 +91,15 @@ def test_columns_are_found_despite_case_and_spaces_but_never_ambiguously():
     assert find_columns([" User ID", "a", "A"], ["user_id", "A"], ["b"]) == {"user_id": 0, "A": 2}
     with pytest.raises(UserError, match="2 columns are named 'a'"):
         find_columns(["a", "a"], ["a"])
+
+
+def test_times_with_the_year_last_or_a_named_zone():
+    written = [
+        *("Sun Mar  3 18:05:00 2024", "Sun Mar 03 10:05:00 PST 2024", "Mar 3 18:05:00 UTC 2024"),
+        *("Sun Mar 03 20:05:00 +0200 2024", "2024-03-03 13:05 EST", "4 Mar 2024 3:05 AM JST"),
+        "Sun, 03 Mar 2024 19:05:00 CET",
+    ]
+    for text in written:
+        assert Cells.of("at", pa.array([text])).times().tolist() == [1_709_489_100]
+    with pytest.raises(UserError, match="not a time"):
+        Cells.of("at", pa.array(["2024-03-03 13:05 IST"])).times()
