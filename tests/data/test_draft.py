@@ -106,8 +106,7 @@ def test_init_takes_the_settings_that_its_messages_name(write, log, capsys):
 
 
 def test_init_refuses_the_splits_that_training_would(write, log, tmp_path):
-    header, *rows = log.splitlines(True)
-    negatives = write("negatives.csv", header + "".join(row for row in rows if row[0] == "0"))
+    negatives = write("negatives.csv", log.splitlines(True)[0] + "0,001,1.5,a\n" * 5)
     flags = [str(write("a.csv", log)), "--label", "label"]
     with pytest.raises(UserError, match="no positive row"):
         init_command([*flags, "--data.test-path", str(negatives)])
