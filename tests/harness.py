@@ -15,13 +15,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
-import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
 DEVICE = os.environ.get("AEFS_TEST_DEVICE", "cpu")
-RANKS = 2 if DEVICE == "cpu" else min(2, torch.cuda.device_count())
-"""For a test that is best run on two ranks, but is still worth running on a single GPU."""
+RANKS = 2
 
 _context = multiprocessing.get_context("forkserver")
 if DEVICE == "cpu":
@@ -40,8 +38,6 @@ class _Process(_context.Process):
 
 def on_ranks(size, function, *arguments, timeout=180):
     """Call `function(world, *arguments)` on each of `size` ranks; returns their results."""
-    if DEVICE == "cuda" and size > torch.cuda.device_count():
-        pytest.skip(f"needs {size} GPUs")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             _Process(target=_rank, args=(folder, rank, size, function, arguments))
@@ -52,9 +48,21 @@ def on_ranks(size, function, *arguments, timeout=180):
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
 
 
+def _share_a_gpu(rank, size):
+    """With too few GPUs, each rank takes the first. NCCL allows that of ranks on different hosts,
+    so it is told that they are, and connects them over loopback."""
+    from aefs_rec.distributed import world
+
+    if DEVICE == "cuda" and size > torch.cuda.device_count():
+        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
+        usable = world._usable_gpus
+        world._usable_gpus = lambda wanted: ((f"rank-{rank}",) if usable(wanted)[0] else (), 0)
+
+
 def _rank(folder, rank, size, function, arguments):
     from aefs_rec.distributed.world import join_world
 
+    _share_a_gpu(rank, size)
     with join_world(DEVICE, 120, f"file://{folder}/store?rank={rank}&world_size={size}") as world:
         Path(folder, str(rank)).write_bytes(pickle.dumps(function(world, *arguments)))
 
@@ -123,6 +131,7 @@ def _job(rank, folder, size, arguments, sabotage):
 
     os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(size), STORE_VARIABLE: f"{folder}/store"}
     (folder / str(rank)).mkdir()
+    _share_a_gpu(rank, size)
     if sabotage:
         sabotage(rank)
     _command(folder / str(rank), arguments)

@@ -1,7 +1,6 @@
 """Whole runs on GPUs: checkpoints from device and from host memory, and the tables' Adam."""
 
 import pytest
-import torch
 
 from tests.harness import DEVICE
 from tests.runs import After, metrics, terminate, train
@@ -11,7 +10,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="AEFS_TEST_DEVICE is no
 
 @pytest.mark.parametrize(("memory", "optimizer"), [("device", "rowwise-adagrad"), ("host", "adam")])
 def test_a_resumed_run_learns_as_a_whole_one_does(log, tmp_path, memory, optimizer):
-    ranks, whole, resumed = min(torch.cuda.device_count(), 2), tmp_path / "a", tmp_path / "b"
+    ranks, whole, resumed = 2, tmp_path / "a", tmp_path / "b"
     flags = ["--train.device", "cuda", "--train.table-memory", memory]
     flags += ["--train.table-optimizer", optimizer]
     train(ranks, log, whole, *flags)
