@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,7 @@ CONTENDERS = {
     "aefs": (Pipeline, "aefs"),
 }
 STEADY_STEP = 100_000
+SETTLING_STEPS = {"cpu": 2, "cuda": 64}
 
 
 @dataclass
@@ -64,14 +65,18 @@ class Contender:
         self.model.config = config
         self.model.method.start_from(data.positive_rate)
         self.model.method.clock = Clock(0, per_epoch, per_epoch * config.train.epochs)
-        self._steps = self.model.train(islice(training_blocks(data, self.model, 0), per_epoch))
+        blocks = training_blocks(data, self.model, 0)
+        if isinstance(self.model, Stock) and world.device.type == "cuda":
+            # No loader could do better for it than to have all its batches ready and pinned.
+            blocks = cycle([self.model.batch_of(block) for block in islice(blocks, per_epoch)])
+        self._steps = self.model.train(islice(blocks, per_epoch))
         seconds = self._run(None)[0]
         peak = max(world.gather(_peak(world.device) - baseline))
         self.result = Result(self._auc(data), rows / seconds, peak / 1e6)
         # The rounds time a long run's steps, after the controller's first, eager ones.
         self.model.method.clock = replace(self.model.method.clock, step=STEADY_STEP)
-        self._steps = self.model.train(training_blocks(data, self.model, per_epoch))
-        self._run(2)
+        self._steps = self.model.train(blocks)
+        self._run(SETTLING_STEPS[world.device.type])
         self._timed: list = []
         self._sent = 0
         if isinstance(self.model, Pipeline):
@@ -82,6 +87,8 @@ class Contender:
             seconds, reports = self._run(steps)
         self.result.step_seconds.append(seconds / steps)
         self._timed += reports
+        if isinstance(self.model, Pipeline) and self.world.device.type == "cuda":
+            sent = [step.bytes_sent / self.world.size for step in reports]  # graphs pass the meter
         self._sent += sum(sent)
 
     def finish(self) -> dict:

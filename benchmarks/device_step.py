@@ -82,22 +82,16 @@ def count_step(world: World, workload: Workload, rows: int, **train: object) -> 
             simulated_gpu.LOG.clear()
     counted = logs[SETTLING_STEPS : SETTLING_STEPS + COUNTED_STEPS]
 
-    def most(kind: str, side: tuple[bool, ...] = (False, True)) -> int:
-        return max(
-            sum(one.kind == kind and one.on_side_stream in side for one in log) for log in counted
-        )
+    def most(kind: str) -> int:
+        return max(sum(one.kind == kind for one in log) for log in counted)
 
     return {
         "launches": most("launch"),
         "waits": most("wait"),
-        "side_stream_launches": most("launch", (True,)),
         "collectives": most("collective"),
         "copies": most("copy"),
         "late_reads": most("late read"),
-        "same_ops_and_shapes": all(
-            [one[:4] for one in log] == [one[:4] for one in counted[0]] for log in counted
-        ),
-        "longest_bag": max(one.longest_bag for log in counted for one in log),
+        "same_ops_and_shapes": all(log == counted[0] for log in counted),
         "ops": dict(Counter(one.name for one in counted[0] if one.kind == "launch")),
     }
 
@@ -152,8 +146,7 @@ def _count_on_rank(rank: int, folder: str, rows: int) -> None:
     with join_world("cpu", 600, f"file://{folder}/store?rank={rank}&world_size=2") as world:
         counts = {name: count_step(world, workload, rows) for name, workload in CASES.items()}
         for name, workload in CASES.items():
-            replayed = count_step(world, workload, rows, cuda_graph=True)
-            counts[name]["launches_with_cuda_graph"] = replayed["launches"]
+            counts[name]["without_cuda_graph"] = count_step(world, workload, rows, cuda_graph=False)
     Path(folder, str(rank)).write_text(json.dumps(counts))
 
 

@@ -39,9 +39,7 @@ class Entry(NamedTuple):
     """launch, collective, copy, wait (for all that a stream holds), or late read (of an event
     behind which the stream has more to do)."""
     name: str
-    on_side_stream: bool
     shapes: tuple
-    longest_bag: int = 0
 
 
 LOG: list[Entry] = []
@@ -69,6 +67,9 @@ class Event:
         self.launched = self.stream.launched
         self._downloads, self.stream.downloads = self.stream.downloads, []
 
+    def query(self):
+        return True
+
     def synchronize(self):
         _log("wait" if self.launched == self.stream.launched else "late read", "event")
         for target, values in self._downloads:
@@ -77,14 +78,27 @@ class Event:
 
 class Graph:
     def __init__(self):
-        self.calls, self._capture_has_run = [], True
+        self.calls, self._overwritten = [], []
+
+    @contextmanager
+    def capturing(self):
+        """The ops do run, to give their results' shapes. What they changed is then put back."""
+        with _within(graph=self):
+            yield
+        while self._overwritten:
+            tensor, before = self._overwritten.pop()
+            tensor.data.copy_(before)
+
+    def remember(self, tensors):
+        self._overwritten += [(tensor, tensor.detach().clone()) for tensor in tensors]
+
+    def pool(self):
+        return None
 
     def replay(self):
         _log("launch", "graph")
-        if not self._capture_has_run:
-            for call in self.calls:
-                call()
-        self._capture_has_run = False
+        for call in self.calls:
+            call()
 
 
 COMPUTE = Stream()
@@ -116,7 +130,7 @@ class _Backend(backend_registration._DummyBackendModule):
         return _within(stream=stream)
 
     def graph(self, graph, **options):
-        return _within(graph=graph)
+        return graph.capturing()
 
     def current_stream(self, device=None):
         return _current.stream
@@ -128,11 +142,11 @@ class _Backend(backend_registration._DummyBackendModule):
         pass
 
 
-def _log(kind, name, tensors=(), longest_bag=0):
-    if kind == "wait" and _current.graph:
-        raise RuntimeError(f"{name} waits for the device while a graph is captured")
+def _log(kind, name, tensors=()):
+    if kind in ("wait", "copy") and _current.graph:
+        raise RuntimeError(f"{name} needs the host while a graph is captured")
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    LOG.append(Entry(kind, name, _current.stream is not COMPUTE, shapes, longest_bag))
+    LOG.append(Entry(kind, name, shapes))
     _current.stream.launched += kind in ("launch", "collective")
 
 
@@ -228,10 +242,12 @@ class Simulated(torch.Tensor):
         elif _waits(name, args, kwargs):
             _log("wait", name, tensors)
         elif not idle:
-            _log("launch", name, tensors, _longest_bag(name, args))
+            _log("launch", name, tensors)
         if not idle:
             _check_stream(name, ours)
         args, kwargs = tree_map(lambda one: getattr(one, "host", one), (args, kwargs))
+        if _current.graph:
+            _current.graph.remember(_written(op, args, kwargs))
         results = op(*args, **kwargs) if op.is_view else _run(lambda: op(*args, **kwargs))
         if to_host and kwargs.get("non_blocking"):
             _current.stream.downloads.append((torch.full_like(results, torch.nan), results))
@@ -253,11 +269,10 @@ def _waits(name, args, kwargs):
     return name in WAITS or (name == "repeat_interleave" and "output_size" not in kwargs)
 
 
-def _longest_bag(name, args):
-    """On a GPU the last bag runs to the end of the indices."""
-    if not name.startswith("_embedding_bag") or "backward" in name:
-        return 0
-    return int(args[2].host.diff(append=torch.tensor([len(args[1])])).max())
+def _written(op, args, kwargs):
+    given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
+    names = (one.name for one in op._schema.arguments if one.is_write)
+    return [one for one in tree_leaves([given.get(name) for name in names]) if one is not None]
 
 
 @cache
@@ -313,7 +328,8 @@ def _stand_in_for_fbgemm():
 
         def backward(gradient, retain_graph=False):
             _log("launch", "fbgemm backward", [gradient])
-            _run(lambda: last[0].backward(gradient.host, retain_graph=retain_graph))
+            run = _current.graph.calls.append if _current.graph else _run
+            run(lambda: last[0].backward(gradient.host, retain_graph=retain_graph))
 
         _log("launch", "fbgemm forward", [owned.rows])
         _check_stream("fbgemm", [owned.rows, owned.offsets])

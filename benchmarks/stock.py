@@ -1,8 +1,6 @@
 """The opponents, built the way TorchRec's own examples are: one table for each field."""
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -140,20 +138,6 @@ def shard(
     )
 
 
-def read_ahead(batches: Iterator[StockBatch], device: torch.device) -> Iterator[StockBatch]:
-    """Make the batches on a thread, two ahead, as a data loader's worker would."""
-
-    def read() -> StockBatch | None:
-        with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            return next(batches, None)
-
-    with ThreadPoolExecutor(1) as thread:
-        pending = deque(thread.submit(read) for _ in range(2))
-        while (batch := pending.popleft().result()) is not None:
-            pending.append(thread.submit(read))
-            yield batch
-
-
 def unfused_optimizer(model: nn.Module, train: TrainConfig) -> CombinedOptimizer:
     """Adam for the backbone, and the tables' optimizer for those that the planner replicated."""
     weights = dict(in_backward_optimizer_filter(model.named_parameters()))
@@ -211,7 +195,11 @@ class Stock:
         optimizer = unfused_optimizer(self.model, config.train)
         self.pipeline = TrainPipelineSparseDist(self.model, optimizer, world.device)
 
-    def train(self, blocks: Iterator[Block]) -> Iterator[Tensor]:
+    def batch_of(self, block: Block | StockBatch) -> StockBatch:
+        made = isinstance(block, StockBatch)
+        return block if made else StockBatch.of(self.schema, block, self.world.device)
+
+    def train(self, blocks: Iterator[Block | StockBatch]) -> Iterator[Tensor]:
         self.model.train()
         return self._progress(blocks)
 
@@ -220,10 +208,8 @@ class Stock:
         self.model.eval()
         return list(self._progress(blocks))
 
-    def _progress(self, blocks: Iterator[Block]) -> Iterator[Tensor]:
-        batches = (StockBatch.of(self.schema, block, self.world.device) for block in blocks)
-        if self.world.device.type == "cuda":  # a CPU rank has no core to spare
-            batches = read_ahead(batches, self.world.device)
+    def _progress(self, blocks: Iterator[Block | StockBatch]) -> Iterator[Tensor]:
+        batches = map(self.batch_of, blocks)
         with suppress(StopIteration):
             while True:
                 yield self.pipeline.progress(batches)
@@ -258,7 +244,8 @@ class EmptyBags:
             loss = summed_log_loss(logits, batch)
             loss.backward()
             self.optimizer.reduce([])
-            self.optimizer.step(self.method.clock.step)
+            self.optimizer.step()
+            self.optimizer.average(self.method.clock.step, halted=torch.zeros(()))
             self.method.clock = replace(self.method.clock, step=self.method.clock.step + 1)
             yield
 

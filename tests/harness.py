@@ -24,6 +24,7 @@ RANKS = 2
 _context = multiprocessing.get_context("forkserver")
 if DEVICE == "cpu":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or commands would choose this host's GPUs
+    os.environ["TRITON_INTERPRET"] = "1"
     # This saves each rank several seconds. FBGEMM's import starts CUDA, which survives no fork.
     _context.set_forkserver_preload(["aefs_rec.training.job"])
 else:

@@ -1,5 +1,7 @@
 """Steps a pipeline on hand-made blocks, and reads its sharded state back."""
 
+from contextlib import closing
+
 import torch
 
 from aefs_rec.config.run import Config
@@ -48,3 +50,17 @@ def logits(pipeline, blocks):
     return torch.cat(
         [part for step in zip(*pipeline.world.gather(mine), strict=True) for part in step]
     )
+
+
+def train_from(first_step, world, schema, config, blocks, after_step=lambda: None):
+    """The losses, what changed in each weight, and then the averaged model's logits."""
+    losses = []
+    with closing(make_pipeline(world, schema, config)) as pipeline:
+        pipeline.method.clock = Clock(first_step, 4, first_step + 100)
+        before = weights(pipeline)
+        for step in pipeline.train(shares(world, blocks)):
+            losses.append(step.loss)
+            after_step()
+        updates = {name: value - before[name] for name, value in weights(pipeline).items()}
+        with pipeline.optimizer.averaged():
+            return {"losses": losses, "updates": updates, "logits": logits(pipeline, blocks[:1])}

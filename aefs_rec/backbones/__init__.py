@@ -20,6 +20,11 @@ BACKBONES: dict[str, Callable[[Shape, ModelConfig], nn.Module]] = {
 }
 
 
+def is_capturable(backbone: nn.Module) -> bool:
+    """Whether a CUDA graph may replay it. Another's code may branch on the host, so it must say."""
+    return getattr(backbone, "capturable", type(backbone) in BACKBONES.values())
+
+
 def build_backbone(name: str, shape: Shape, config: ModelConfig) -> nn.Module:
     """`name` is one of ours, or the import path of a module class that takes the same arguments."""
     try:

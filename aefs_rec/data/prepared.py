@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -18,6 +19,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from aefs_rec.data.history import History
+from aefs_rec.data.source import map_in_order
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, ranges
 from aefs_rec.features.encoder import Encoder
@@ -291,10 +293,12 @@ class Prepared(Manifest):
         world_size: int = 1,
         shuffle_seed: int | None = None,
         start_row: int = 0,
+        readers: int = 0,
     ) -> Iterator[Block]:
         """One pass: this rank's contiguous share, possibly empty, of each global batch.
 
-        The global batches do not depend on `world_size`. `start_row` resumes a pass.
+        The global batches do not depend on `world_size`. `start_row` resumes a pass. With
+        `readers`, that many threads read ahead.
         """
         rows = self.rows[split]
         if batch_size < 1 or not 0 <= rank < world_size:
@@ -305,7 +309,8 @@ class Prepared(Manifest):
         store = RowStore(self.folder / split, record_type(self.encoder))
         row_bytes = store.record.itemsize + self._list_bytes[split] / rows
         step = batch_size * max(int(_READ_BYTES / row_bytes * world_size / batch_size), 1)
-        for first in range(start_row, rows, step):
+
+        def read(first: int) -> list[Block]:
             starts = np.arange(first, min(first + step, rows), batch_size)
             each, extra = np.divmod(np.minimum(batch_size, rows - starts), world_size)
             starts += rank * each + np.minimum(rank, extra)
@@ -314,8 +319,11 @@ class Prepared(Manifest):
             if shuffle_seed is not None:
                 runs = _shuffle_runs(*runs, rows, shuffle_seed)
             block = store.read(*runs)
-            for stop, share in zip(np.cumsum(shares).tolist(), shares.tolist(), strict=True):
-                yield block.slice(stop - share, stop)
+            return list(starmap(block.slice, pairwise([0, *np.cumsum(shares).tolist()])))
+
+        firsts = range(start_row, rows, step)
+        for blocks in map_in_order(read, firsts, readers) if readers else map(read, firsts):
+            yield from blocks
 
 
 def _shuffle_runs(

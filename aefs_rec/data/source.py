@@ -48,10 +48,12 @@ _JOINED_BYTES = 2**22
 _READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
 
 
-def map_in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def map_in_order(
+    function: Callable[[T], R], items: Iterable[T], most_threads: int = _MAX_THREADS
+) -> Iterator[R]:
     """Like `map`, a few items ahead of the consumer."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MAX_THREADS)
+    threads = min(cores or 1, most_threads)
     pending: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

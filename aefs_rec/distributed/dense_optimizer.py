@@ -66,11 +66,7 @@ class DenseOptimizer:
         self._gradient = buffer[: len(self._weights)]
         return buffer[len(self._weights) :]
 
-    def averaging_rate(self, index: int) -> float:
-        """A young average forgets faster, or it would be mostly the initial weights."""
-        return 1 - min(self._config.averaging, index / (index + 9))
-
-    def step(self, index: int, halted: Tensor | None = None) -> None:
+    def step(self, halted: Tensor | None = None) -> None:
         """Nothing changes if `halted`, a float on the device, is 1."""
         config, (mean, square) = self._config, self._moments
         rows = config.batch_size or 1  # gradients are sums; this puts them on the scale of a mean
@@ -79,11 +75,12 @@ class DenseOptimizer:
             fused=True, found_inf=halted, amsgrad=False, maximize=False, beta1=0.9, beta2=0.999,
             lr=self.rate, eps=1e-8 * rows, weight_decay=config.weight_decay * rows,
         )  # fmt: skip
-        if config.averaging:
-            rate = self.averaging_rate(index)
-            self._average.lerp_(
-                self._weights, rate if halted is None else torch.rsub(halted, rate, alpha=rate)
-            )
+
+    def average(self, step: int, halted: Tensor) -> None:
+        """A young average forgets faster, or it would be mostly the initial weights."""
+        if self._config.averaging:
+            rate = 1 - min(self._config.averaging, step / (step + 9))
+            self._average.lerp_(self._weights, torch.rsub(halted, rate, alpha=rate))
 
     def _unpadded(self, flat: Tensor) -> list[Tensor]:
         spans = flat.split(self._spans)

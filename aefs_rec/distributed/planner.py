@@ -12,6 +12,7 @@ from typing import Any, Self
 import psutil
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
 from torch import nn
 from torch.distributed import ProcessGroup
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
@@ -62,6 +63,7 @@ class SelectiveSharder(EmbeddingBagCollectionSharder):
             "optimizer": OPTIMIZERS[config.table_optimizer],
             "learning_rate": config.table_rate,
             "eps": config.table_eps,
+            "bounds_check_mode": BoundsCheckMode.NONE,  # a place is a remainder by the table's size
         }
         return cls(fused_params, config.table_memory)
 

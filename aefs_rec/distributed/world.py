@@ -37,6 +37,11 @@ class World:
     loader_group: dist.ProcessGroup
     """For the loader's thread alone, whose calls interleave freely with the main thread's."""
 
+    @property
+    def readers(self) -> int:
+        """Threads to read rows with. One cannot feed a GPU, and CPU ranks have no core to spare."""
+        return 0 if self.device.type == "cpu" else 3
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [None] * self.size

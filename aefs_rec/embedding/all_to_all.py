@@ -136,7 +136,7 @@ class Request:
     sent: list[int]
     """Parts, from and to each rank."""
     bytes_sent: int = 0
-    """Of its ids, to other ranks."""
+    """Of its ids, to other ranks, if they did not go by `Router.exchange`."""
     padded: bool = False
     """Whether the shard's last row fills what the asking ranks did not need."""
 

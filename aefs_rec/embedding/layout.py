@@ -45,9 +45,9 @@ class RowLayout(Struct, frozen=True):
         """Of consecutive places."""
         return self.id_of(np.arange(first, first + count))
 
-    def place_after(self, first_places: Tensor, offsets: Tensor) -> None:
-        """In place: from ids that count from those at `first_places`, to their own places."""
-        torch.remainder(first_places.add(offsets, alpha=self.stride), self.places, out=offsets)
+    def place_after(self, first_places: Tensor, offsets: Tensor, out: Tensor) -> None:
+        """The places of ids that count from those at `first_places`."""
+        torch.remainder(first_places.add(offsets, alpha=self.stride), self.places, out=out)
 
 
 def _remainder(values: Integers, divisor: int) -> Integers:

@@ -91,8 +91,10 @@ class Batcher:
         digests = block.ids @ self.multipliers + self._digest_offset
         if len(block.list_ids):
             starts = block.list_offsets
-            (filled,) = np.diff(starts).nonzero()
-            digests[filled] += np.add.reduceat(block.list_ids, starts[filled], dtype=np.int64)
+            (filled,) = (counts := np.diff(starts)).nonzero()
+            # Widening the ids takes several times as long as adding them.
+            kind = np.int32 if counts.max() * self.table_rows.max() < 2**31 else np.int64
+            digests[filled] += np.add.reduceat(block.list_ids, starts[filled], dtype=kind)
         return digests
 
     def factors(self, block: Block) -> NDArray[np.float32]:

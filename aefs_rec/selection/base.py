@@ -1,7 +1,7 @@
 """What every method is, and the simplest one: `none`, which looks up all fields."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,9 +110,10 @@ class Method(nn.Module):
         return None
 
     @property
-    def steady(self) -> bool:
-        """Whether this step takes nothing from the clock but its salt, as a graph needs."""
-        return type(self) is Method
+    def phase(self) -> Hashable | None:
+        """All that this step takes from the clock, besides its salt. Steps of one phase can share a
+        CUDA graph. None is a step that no graph may replay."""
+        return () if type(self) is Method else None
 
     @cached_property
     def statistics(self) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The controls, `random` and `static`, and the early selection that AEFS shares with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -97,8 +97,8 @@ class EarlySelection(Method):
         return self.training and (eager or step % PROBE_INTERVAL == 0)
 
     @property
-    def steady(self) -> bool:
-        return not self.probing
+    def phase(self) -> Hashable:
+        return self.probing and self.tracking_rate
 
     @property
     def tracking_rate(self) -> float:
@@ -151,6 +151,10 @@ class Static(EarlySelection):
     @property
     def warming_up(self) -> bool:
         return self.training and self.clock.step < self.warmup_steps
+
+    @property
+    def phase(self) -> Hashable:
+        return super().phase, self.warming_up
 
     @property
     def measuring(self) -> bool:

@@ -1,11 +1,11 @@
 """The pipeline's first stage: read, remove duplicates and send the ids, ahead of the step."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, is_dataclass
-from itertools import chain, pairwise
-from typing import Any
+from itertools import chain, pairwise, starmap
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,12 +15,13 @@ from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.features.block import Block
 
 BATCHES_AHEAD = 2
+T = TypeVar("T", bound=Batch | Packed)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class Loaded(Generic[T]):
     block: Block
-    batch: Batch
+    batch: T
 
 
 class Loader:
@@ -40,14 +41,14 @@ class Loader:
         self._thread = ThreadPoolExecutor(1, "aefs-loader", start, (device,)) if ahead else None
         self._side = None if device.type == "cpu" else self._streams.Stream(device)
 
-    def __call__(self, blocks: Iterator[Block], batcher: Batcher) -> Iterator[Loaded]:
-        if not isinstance(batcher, DeviceBatcher):
-            return self._on_thread(Loaded(block, batcher(block)) for block in blocks)
-        packed = self._on_thread((block, batcher.pack(block)) for block in blocks)
-        routed: Iterator[Any] = (self._route(block, one, batcher) for block, one in packed)
-        if self._thread is not None:
-            routed = (one for one, _ in pairwise(chain(routed, [None])))
-        return (self._adopt(*one) for one in routed)
+    def __call__(self, blocks: Iterator[Block], batcher: Batcher) -> Iterator[Loaded[Batch]]:
+        if isinstance(batcher, DeviceBatcher):
+            return self._to_device(blocks, batcher, batcher.route)
+        return self._on_thread(Loaded(block, batcher(block)) for block in blocks)
+
+    def unrouted(self, blocks: Iterator[Block], batcher: DeviceBatcher) -> Iterator[Loaded[Packed]]:
+        """For a step that routes its own batch, so that one graph can hold all its launches."""
+        return self._to_device(blocks, batcher, lambda packed: packed)
 
     def close(self) -> None:
         """Wait for the batches that were loaded ahead, whose ids other ranks are waiting for."""
@@ -63,16 +64,25 @@ class Loader:
             pending.append(self._thread.submit(next, items, None))
             yield item
 
-    def _route(self, block: Block, packed: Packed, batcher: DeviceBatcher) -> tuple[Loaded, Any]:
-        if self._side is None:
-            return Loaded(block, batcher.route(packed)), None
-        with self._streams.stream(self._side):
-            return Loaded(block, batcher.route(packed)), self._side.record_event()
+    def _to_device(
+        self, blocks: Iterator[Block], batcher: DeviceBatcher, finish: Callable[[Packed], T]
+    ) -> Iterator[Loaded[T]]:
+        def send(block: Block, packed: Packed) -> tuple[Loaded[T], Any]:
+            if self._side is None:
+                return Loaded(block, finish(packed)), None
+            with self._streams.stream(self._side):
+                return Loaded(block, finish(packed.to(self._device))), self._side.record_event()
 
-    def _adopt(self, loaded: Loaded, routed: Any) -> Loaded:
-        if routed is not None:
+        packed = self._on_thread((block, batcher.pack(block)) for block in blocks)
+        sent: Iterator[Any] = starmap(send, packed)
+        if self._thread is not None:
+            sent = (one for one, _ in pairwise(chain(sent, [None])))
+        return starmap(self._adopt, sent)
+
+    def _adopt(self, loaded: Loaded[T], sent: Any) -> Loaded[T]:
+        if sent is not None:
             stream = self._streams.current_stream(self._device)
-            stream.wait_event(routed)
+            stream.wait_event(sent)
             for tensor in tensors_in(loaded.batch):  # or the side stream could reuse their memory
                 tensor.record_stream(stream)
         return loaded

@@ -1,23 +1,26 @@
 """The order of a step's stages, and of steps: loading ahead, reporting late, and redoing."""
 
 import operator
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from aefs_rec.backbones import is_capturable
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import Precision
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer
 from aefs_rec.distributed.store import TrainerStore
 from aefs_rec.distributed.world import World
-from aefs_rec.embedding.device_lookup import Capacity, DeviceBatcher
+from aefs_rec.embedding.device_lookup import Capacity, DeviceBatcher, Packed
 from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.embedding.vectors import Vectors
@@ -28,7 +31,10 @@ from aefs_rec.model import Model, Phases, Selected
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Choice, Clock
 from aefs_rec.training.loader import Loaded, Loader
-from aefs_rec.training.update import Figures, Replay, Step, Update
+from aefs_rec.training.replay import Replay
+from aefs_rec.training.update import Figures, Step, Update
+
+POLL_SECONDS = 5e-5
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Scored:
 class _Launched:
     """A step whose figures are on their way to the host, and all that undoing it needs."""
 
-    block: Block
+    loaded: Loaded
     clock: Clock
     statistics: Tensor
     """The method's buffers before it, end to end."""
@@ -71,9 +77,6 @@ class Pipeline:
         on_device = train.lookup == "device" or device.type != "cpu"
         # Adam moves a row whose gradient is zero, so only the host can withhold its update.
         self._late = on_device and train.table_optimizer != "adam"
-        can_replay = device.type != "cpu" and self._late and train.pipeline != "stale"
-        if train.cuda_graph and not can_replay:
-            raise UserError("train.cuda_graph needs GPUs, and neither the tables' adam nor stale.")
         self.method = build_method(schema, config.model, train.seed).to(device)
         self.method.autocast = train.precision == "bfloat16"
         self.tables = TrainerStore(schema.total_rows, self.method.table_widths, train, world)
@@ -97,8 +100,11 @@ class Pipeline:
         self._update = Update(
             self.model, self.tables, self.optimizer, train, self.phases, self._late
         )
-        self._replay = Replay(device) if train.cuda_graph else None
+        replays = train.cuda_graph and device.type != "cpu" and is_capturable(self.method.backbone)
+        replays = replays and self._late and train.pipeline != "stale"
+        self._replay = Replay(device, self._update.halt) if replays else None
         self._early: Selected | None = None
+        """With `stale`, the next step's selection."""
 
     def model_state(self) -> dict[str, Any]:
         """What scoring needs, in place."""
@@ -123,7 +129,8 @@ class Pipeline:
         idles. It does not after the step numbers at which to `pause`, nor at a stop request: there
         the model is that of the reported step.
         """
-        loads = self._timed_loads(blocks, self._batcher)
+        load: Any = self._load.unrouted if self._capacities else self._load
+        loads, self._early = self._timed(load(blocks, self._batcher)), None
         stale = self.config.train.pipeline == "stale"
         waiting: deque[Loaded] = deque()
         launched: deque[_Launched] = deque()
@@ -140,8 +147,7 @@ class Pipeline:
                 return
             while len(launched) > (ahead and not stops):
                 if (step := self._report(launched[0])) is None:  # these steps changed nothing
-                    again = list(self._load((one.block for one in launched), self._batcher))
-                    waiting.extendleft(reversed(again))
+                    waiting.extendleft(one.loaded for one in reversed(launched))
                     launched.clear()
                     break
                 launched.popleft()
@@ -152,7 +158,7 @@ class Pipeline:
     def score(self, blocks: Iterator[Block]) -> Iterator[Scored]:
         """Selects for one block while the main rows of the one before travel."""
         self.method.eval()
-        loads, model = self._timed_loads(blocks, self._scoring_batcher), self.model
+        loads, model = self._timed(self._load(blocks, self._scoring_batcher)), self.model
         selections = ((one.block, model.select(one.batch)) for one in loads)
         fetches = ((block, one, model.fetch(one)) for block, one in selections)
         for current, _ in pairwise(chain(fetches, [None])):
@@ -169,8 +175,7 @@ class Pipeline:
             lookup = loaded.batch.lookup
             yield loaded.batch, lookup.embed(self.tables("main", lookup)())
 
-    def _timed_loads(self, blocks: Iterator[Block], batcher: Batcher) -> Iterator[Loaded]:
-        loads = self._load(blocks, batcher)
+    def _timed(self, loads: Iterator[Loaded]) -> Iterator[Loaded]:
         while True:
             with self.phases("load"):
                 loaded = next(loads, None)
@@ -187,49 +192,69 @@ class Pipeline:
             source = torch.default_generator if self.world.device.type == "cpu" else torch
             source.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
         statistics = torch.cat([buffer.view(-1) for buffer in method.statistics])
-        step = partial(self._step, loaded.batch, following, stop)
+        step = partial(self._step, following=following, stop=stop)
         with tensor_cores(self.config.train.precision):
-            if self._replay and method.steady:
-                method.clock = replace(clock, held_salt=self._replay.salt.fill_(clock.salt))
-                main = self._capacities[1]
-                settings = main.size, main.known, self.optimizer.averaging_rate(clock.step), stop
-                figures = self._replay(step, loaded.batch, (*settings, self.optimizer.rate))
+            if self._replay is None or method.phase is None or self.phases.traced:
+                figures = step(loaded.batch)
             else:
-                figures = step()
+                method.clock = replace(clock, held_salt=self._replay.salt.fill_(clock.salt))
+                settings = [(one.size, one.known) for one in self._capacities], self.optimizer.rate
+                figures = self._replay(step, loaded.batch, stop, method.phase, settings)
         method.clock = replace(clock, step=clock.step + 1)
+        self._update.average(clock.step)
         figures = replace(figures, values=figures.values.to("cpu", non_blocking=True, copy=True))
         arrived = torch.get_device_module(self.world.device).Event()
         arrived.record()
-        return _Launched(loaded.block, clock, statistics, figures, arrived)
+        return _Launched(loaded, clock, statistics, figures, arrived)
 
-    def _step(self, batch: Batch, following: Loaded | None, stop: bool) -> Figures:
-        clock, sent, early = self.method.clock, self.tables.router.bytes_sent, self._early
-        selected = early if early and early.batch is batch else self.model.select(batch)
+    def _step(self, batch: Batch | Packed, following: Loaded | None, stop: bool) -> Figures:
+        clock, sent = self.method.clock, self.tables.router.bytes_sent
+        selected = self._early or self._select(batch)
         main, self._early = self.model.fetch(selected), None
         if following is not None:  # while the main rows travel, and one update early
             self.method.clock = replace(clock, step=clock.step + 1)
-            self._early = self.model.select(following.batch)
+            self._early = self._select(following.batch)
             self.method.clock = clock
         return self._update(selected, main, sent, stop)
 
+    def _select(self, batch: Batch | Packed) -> Selected:
+        if isinstance(batch, Packed):
+            with self.phases("load"):
+                batch = cast(DeviceBatcher, self._batcher).route(batch)
+        return self.model.select(batch)
+
+    def _wait_for(self, event: Any) -> None:
+        if self._replay is not None and self.world.size > 1:  # NCCL does not time what is replayed
+            deadline = time.monotonic() + self.config.train.timeout
+            while not event.query():
+                if time.monotonic() > deadline:
+                    raise dist.DistError("A step's collectives timed out.")
+                time.sleep(POLL_SECONDS)
+        event.synchronize()
+
     def _report(self, launched: _Launched) -> Step | None:
-        """None if a lookup overflowed. The model is then as it was, and the next has more room."""
+        """None if a lookup overflowed, or a batch did not fit its graph. The model is then as it
+        was, and the step can be redone."""
         with self.phases("wait"):
-            launched.arrived.synchronize()
-        step, finite, demands = launched.figures.read()
-        overflow = any(map(operator.ge, demands, launched.figures.capacities))
-        for capacity, demand in zip(self._capacities, demands, strict=False):
-            capacity.observe(demand)
-            capacity.known &= not overflow
-        if finite and not overflow:
-            return step
+            self._wait_for(launched.arrived)
+        if redo := launched.figures.halted:
+            assert self._replay is not None
+            self._replay.misfit()
+        else:
+            step, finite, demands = launched.figures.read()
+            redo = any(map(operator.ge, demands, launched.figures.capacities))
+            for capacity, demand in zip(self._capacities, demands, strict=False):
+                capacity.observe(demand)
+                capacity.known &= not redo
+            if finite and not redo:
+                return step
         buffers = self.method.statistics
         earlier = launched.statistics.split([buffer.numel() for buffer in buffers])
         for buffer, values in zip(buffers, earlier, strict=True):
             buffer.copy_(values.view_as(buffer))
         self.method.clock, self._early = launched.clock, None
         self._update.resume()
-        if overflow:
+        if redo:
             return None
         raise UserError(
             f"The loss is not finite at step {launched.clock.step + 1}, which was not applied. "

@@ -70,6 +70,7 @@ def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iter
             world_size=world.size,
             shuffle_seed=settings.seed << 20 | epoch,
             start_row=done * settings.batch_size if epoch == first_epoch else 0,
+            readers=pipeline.world.readers,
         ):
             # The optimizers' settings are for weights of about 1, whatever unit the user's are in.
             weights = None if block.weights is None else block.weights / data.mean_weight
@@ -215,7 +216,13 @@ class Trainer:
 
     def _blocks(self, split: str) -> Iterator[Block]:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size
-        return self.data.batches(split, SCORING_ROWS * size, rank=rank, world_size=size)
+        return self.data.batches(
+            split,
+            SCORING_ROWS * size,
+            rank=rank,
+            world_size=size,
+            readers=self.pipeline.world.readers,
+        )
 
     def _stop_if_asked(self) -> None:
         if self.pipeline.world.anywhere(self.pipeline.stop_requested):
@@ -335,7 +342,7 @@ class Alternation:
         loss = summed_log_loss(logits, batch)
         loss.backward(inputs=self._weights)
         self.optimizer.reduce([])
-        self.optimizer.step(turns)
+        self.optimizer.step()
 
     def _blocks(self, first: int) -> Iterator[Block]:
         """In one fixed shuffle, since a validation file may be sorted."""

@@ -23,9 +23,6 @@ from aefs_rec.embedding.lookup import Batch
 from aefs_rec.model import Model, Phases, Selected
 from aefs_rec.selection.base import summed_log_loss
 from aefs_rec.selection.top_k import FINITE
-from aefs_rec.training.loader import tensors_in
-
-STEPS_BEFORE_CAPTURE = 3
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,14 @@ class Figures:
     """A step's, summed over the ranks."""
 
     values: Tensor
-    """Whether an earlier step failed; the samples, bytes and stop requests; the loss and each
+    """Whether the step began halted; the samples, bytes and stop requests; the loss and each
     table gradient's norm; and the `tally` of the lookup of all slots and of the chosen ones."""
     tables: int
     capacities: tuple[float, float]
+
+    @property
+    def halted(self) -> bool:
+        return bool(self.values[0])
 
     def read(self) -> tuple[Step, bool, list[int]]:
         """Once they are on the host: the step, whether it is finite, and each lookup's demand."""
@@ -92,9 +93,17 @@ class Update:
     def close(self) -> None:
         self._spare_thread.shutdown()
 
+    def halt(self) -> None:
+        """No rank applies the next step, nor any until `resume`."""
+        self._halted.fill_(1)
+
     def resume(self) -> None:
-        """Apply steps again, after one that was not."""
         self._halted.zero_()
+
+    def average(self, step: int) -> None:
+        """Apart from the rest of a step, since its rate changes at each and a graph's could not."""
+        with self._phase("dense update"):
+            self._optimizer.average(step, self._halted)
 
     def __call__(self, selected: Selected[Fetch], main: Fetch, sent: int, stop: bool) -> Figures:
         """`sent` is the router's count of bytes before the step."""
@@ -119,12 +128,11 @@ class Update:
             figures = Figures(values, len(fetches), (lookups[0].capacity, lookups[1].capacity))
             limits = self._limits(len(values), figures.tables, figures.capacities)
             applied = (values <= limits).all()
-        if self._late:
-            torch.logical_not(applied, out=self._halted)
-        elif not applied:
+        torch.logical_not(applied, out=self._halted)
+        if not self._late and not applied:
             return figures
         with self._phase("dense update"):
-            self._optimizer.step(method.clock.step, self._halted if self._late else None)
+            self._optimizer.step(self._halted if self._late else None)
             method.after_update(self._optimizer.rate, applied)
         with self._phase("table update"):
             self._update_tables(updates, applied if self._late else None)
@@ -148,35 +156,3 @@ class Update:
         others = self._spare_thread.map(lambda update: update(applied), updates[1:])
         updates[0](applied)
         list(others)
-
-
-class Replay:
-    """Captures a step that keeps repeating as a CUDA graph, and from then on launches only that."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._graphs = torch.get_device_module(device)
-        self.salt = torch.zeros((), dtype=torch.int64, device=device)
-        """What the captured step reads in place of its clock."""
-        self._signature: object = None
-        self._repeats = 0
-        self._captured: tuple[Any, Batch, Figures] | None = None
-
-    def __call__(self, step: Callable[[], Figures], batch: Batch, settings: object) -> Figures:
-        """`settings` is all that the step on `batch` takes from the host, besides its shapes."""
-        signature = settings, [tensor.shape for tensor in tensors_in(batch)]
-        if signature != self._signature:
-            self._signature, self._repeats, self._captured = signature, 0, None
-        self._repeats += 1
-        if self._repeats <= STEPS_BEFORE_CAPTURE:  # whatever is made on first use is made by then
-            return step()
-        if self._captured is None:
-            graph = self._graphs.CUDAGraph()
-            # The loader's thread pins memory meanwhile.
-            with self._graphs.graph(graph, capture_error_mode="thread_local"):
-                self._captured = graph, batch, step()
-        graph, inputs, figures = self._captured
-        for target, source in zip(tensors_in(inputs), tensors_in(batch), strict=True):
-            if target.data_ptr() != source.data_ptr():
-                target.copy_(source)
-        graph.replay()
-        return figures

@@ -37,6 +37,7 @@ def train_and_watch(world, config, blocks, masks=None):
     if world.size == 1:
         torch.set_num_threads(2)  # the two tables are then updated at the same time
     seen, attempts, losses, error = {}, [], [], ""
+    config = config.updated({"train": {"cuda_graph": False}})  # which would not call the watcher
     with closing(make_pipeline(world, LONG, config)) as pipeline:
         method, choose, forward = pipeline.method, pipeline.method.choose, pipeline.method.forward
 

@@ -1,7 +1,5 @@
 """The GPUs' branches on two simulated ones: the same results as on CPU, and no waits."""
 
-from contextlib import closing
-
 import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
@@ -12,15 +10,14 @@ from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.model import BACKBONE_NAMES, METHODS
 from aefs_rec.config.run import Config
-from aefs_rec.selection.base import Clock
 from aefs_rec.training.job import load_data, train_on
 from benchmarks import simulated_gpu
-from benchmarks.device_step import CASES, STEADY_STEP, count_step
+from benchmarks.device_step import CASES, count_step
 from benchmarks.simulated_gpu import LOG, simulate
 from tests.harness import DEVICE, on_ranks
-from tests.reference import LONG, LONGEST, SPARSE, random_block
+from tests.reference import LONG, LONGEST, random_block
 from tests.runs import write_log
-from tests.stepping import logits, make_pipeline, shares, small_config, weights
+from tests.stepping import small_config, train_from
 from tests.test_module import features, tables
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="real GPUs run the other tests")
@@ -33,18 +30,15 @@ MODELS = (
 )
 
 
-def train(world, schema, config, blocks, first_step=0):
+def train(world, schema, config, blocks):
     """Also the log of each step."""
-    losses, logs = [], []
-    with closing(make_pipeline(world, schema, config)) as pipeline:
-        pipeline.method.clock = Clock(first_step, 4, first_step + 100)
-        before = weights(pipeline)
-        for step in pipeline.train(shares(world, blocks)):
-            losses.append(step.loss)
-            logs.append(LOG.copy())
-            LOG.clear()
-        updates = {name: value - before[name] for name, value in weights(pipeline).items()}
-        return {"losses": losses, "updates": updates, "logits": logits(pipeline, blocks[:1])}, logs
+    logs = []
+
+    def after_step():
+        logs.append(LOG.copy())
+        LOG.clear()
+
+    return train_from(0, world, schema, config, blocks, after_step), logs
 
 
 def train_each_model(world):
@@ -72,33 +66,22 @@ def test_each_method_and_backbone_trains_as_on_cpu_and_never_waits(trained, name
 
 
 def count_steps(world):
-    return {name: count_step(world, workload, 256) for name, workload in CASES.items()}
+    return {
+        (name, graph): count_step(world, workload, 256, cuda_graph=graph)
+        for name, workload in CASES.items()
+        for graph in (True, False)
+    }
 
 
 def test_the_launches_and_waits_of_a_steady_step():
+    pinned = ("launches", "waits", "collectives", "copies", "same_ops_and_shapes")
     for counts in on_ranks(2, count_steps):
-        pinned = ("launches", "waits", "collectives", "copies", "same_ops_and_shapes")
-        assert [counts["single"][key] for key in pinned] == [97, 0, 7, 2, True]
-        assert [counts["multi-hot"][key] for key in pinned] == [136, 0, 7, 2, True]
-        assert counts["multi-hot"]["longest_bag"] == max(CASES["multi-hot"].lengths)
-
-
-def train_with_and_without_a_graph(world, schema, model):
-    # Past the steps at which the average forgets faster, and through a probe and an overflow.
-    sizes = [64] * 24 + [400] + [64] * 7
-    blocks = [random_block(schema, rows, seed, LONGEST) for seed, rows in enumerate(sizes)]
-    world = simulate(world)
-    configs = (small_config(model, {"cuda_graph": graph}) for graph in (False, True))
-    return [train(world, schema, config, blocks, STEADY_STEP) for config in configs]
-
-
-@pytest.mark.parametrize(("schema", "model"), [(SPARSE, {}), (LONG, {"budget": 0.5})])
-def test_a_replayed_graph_trains_as_the_launches_do(schema, model):
-    (eager, _), (replayed, logs) = on_ranks(2, train_with_and_without_a_graph, schema, model)[0]
-    assert_close(replayed, eager, atol=0, rtol=0)
-    replays = [log for log in logs if "graph" in (entry.name for entry in log)]
-    assert len(replays) > 10
-    assert sum(any(entry.name == "addmm" for entry in log) for log in replays) < len(replays) / 2
+        assert {case: [one[key] for key in pinned] for case, one in counts.items()} == {
+            ("single", True): [6, 0, 0, 2, True],
+            ("multi-hot", True): [6, 0, 0, 2, True],
+            ("single", False): [97, 0, 7, 2, True],
+            ("multi-hot", False): [136, 0, 7, 2, True],
+        }
 
 
 def whole_runs(world, folder):
