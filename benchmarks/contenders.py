@@ -20,13 +20,14 @@ from aefs_rec.training.evaluate import evaluate
 from aefs_rec.training.pipeline import Pipeline, tensor_cores
 from aefs_rec.training.progress import peak_resident_bytes
 from aefs_rec.training.trainer import training_blocks
-from benchmarks.stock import CachedStock, EmptyBags, Stock
+from benchmarks.stock import CachedStock, EmptyBags, LeanStock, Stock
 from benchmarks.traffic import metered
 from benchmarks.workloads import Workload
 
 CONTENDERS = {
     "stock": (Stock, "none"),
     "stock-cached": (CachedStock, "none"),
+    "stock-lean": (LeanStock, "none"),
     "empty-bags": (EmptyBags, "aefs"),
     "none": (Pipeline, "none"),
     "aefs": (Pipeline, "aefs"),

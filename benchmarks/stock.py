@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed import DistributedModelParallel, TrainPipelineBase, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -180,7 +180,7 @@ class StockModel(nn.Module):
 class Stock:
     """All fields, with the planner, fused optimizers and `TrainPipelineSparseDist`."""
 
-    cached = False
+    cached, pipelined = False, True
 
     def __init__(
         self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
@@ -189,11 +189,12 @@ class Stock:
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
         self.method = model.head.method
-        self.model = shard(
-            model, config, world, lengths, EmbeddingBagCollectionSharder, self.cached
-        )
+        sharding = EmbeddingBagCollectionSharder, self.cached
+        replicated = self.pipelined or world.size > 1
+        self.model = shard(model, config, world, lengths, *sharding, init_data_parallel=replicated)
         optimizer = unfused_optimizer(self.model, config.train)
-        self.pipeline = TrainPipelineSparseDist(self.model, optimizer, world.device)
+        kind = TrainPipelineSparseDist if self.pipelined else TrainPipelineBase
+        self.pipeline = kind(self.model, optimizer, world.device)
 
     def batch_of(self, block: Block | StockBatch) -> StockBatch:
         made = isinstance(block, StockBatch)
@@ -219,6 +220,16 @@ class CachedStock(Stock):
     """Tables in host memory get TorchRec's cache on the GPU, by default a fifth of their rows."""
 
     cached = True
+
+
+class LeanStock(Stock):
+    """With less work for the host: a pipeline that only uploads ahead, and no DDP on one rank."""
+
+    pipelined = False
+
+    def _progress(self, blocks: Iterator[Block | StockBatch]) -> Iterator[Tensor]:
+        self.pipeline.reset()  # or it would stay at the end of the last pass
+        return super()._progress(blocks)
 
 
 class EmptyBags:
