@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -21,7 +21,8 @@ from aefs_rec.selection.base import Choice, Method, Prediction
 Rows = TypeVar("Rows", bound=Callable[[], Tensor])
 """Rows that may still be on their way. Called, it waits for them: [bags, width]."""
 Tables = Callable[[str, Any], Rows]
-"""Starts to fetch what a `Lookup` needs from the table "main" or "aux"."""
+"""Starts to fetch what a `Lookup` needs from the table "main" or "aux". Where ids must earn their
+main rows, the table "wide" has one column, which is 1 for those that have."""
 
 
 class Phases:
@@ -68,15 +69,19 @@ class Model(Generic[Rows]):
         return self.predict(selected, main())[0], selected, main
 
     def select(self, batch: Batch) -> Selected[Rows]:
-        lookup, aux, aux_rows = batch.lookup, None, None
+        lookup, aux, aux_rows, wide = batch.lookup, None, None, None
         if "aux" in self.method.table_widths:
             with self._phase("auxiliary lookup"):
+                counts = self._tables("wide", lookup) if self.method.ways else None
                 aux_rows = self._tables("aux", lookup)
+                if counts is not None:
+                    wide = (held := counts())[:, 0]
+                    batch = replace(batch, has_wide=lookup.embed(held).dense()[:, :, 0] != 0)
                 aux = lookup.embed(aux_rows()).dense()
         with self._phase("selection"):
             choice = self.method.choose(batch, aux)
             if choice.mask is not None:
-                lookup = lookup.keep(choice.mask)
+                lookup = lookup.keep(choice.mask, wide)
         return Selected(batch, choice, lookup, aux_rows)
 
     def fetch(self, selected: Selected[Rows]) -> Rows:

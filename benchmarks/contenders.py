@@ -17,8 +17,10 @@ from aefs_rec.distributed.world import World
 from aefs_rec.metrics import auc
 from aefs_rec.selection.base import Clock
 from aefs_rec.training.evaluate import evaluate
+from aefs_rec.training.main_rows import is_open
 from aefs_rec.training.pipeline import Pipeline, tensor_cores
 from aefs_rec.training.progress import peak_resident_bytes
+from aefs_rec.training.recipe import probe, size_main_table
 from aefs_rec.training.trainer import training_blocks
 from benchmarks.stock import CachedStock, EmptyBags, LeanStock, Stock
 from benchmarks.traffic import metered
@@ -59,6 +61,9 @@ class Contender:
         data, schema = workload.data(rows)
         kind, method = CONTENDERS[name]
         config = workload.config(method, world.size, train)
+        if kind is Pipeline and is_open(config, data):  # as a new run does
+            explained = probe(config, data, world)
+            config = size_main_table(config, data, world, explained, schema.total_rows)
         per_epoch = math.ceil(rows / self.batch_size)
         baseline = _reset_peak(world.device)
         hints = () if kind is Pipeline else (workload.list_lengths,)

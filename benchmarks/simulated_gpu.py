@@ -306,15 +306,21 @@ def _install():
 
 def _stand_in_for_fbgemm():
     """The tables stay TorchRec's CPU ones."""
-    build, shard, look_up = TrainerStore.__init__, TableStore._shard, TableStore._look_up
+    build, look_up = TrainerStore.__init__, TableStore._look_up
 
-    def on_cpu(store, ids, widths, config, world):
+    def on_cpu(store, ids, widths, config, world, ways=None):
         store.simulated = world.device.type == "sim"
-        build(store, ids, widths, config, replace(world, device=torch.device("cpu")))
+        build(store, ids, widths, config, replace(world, device=torch.device("cpu")), ways)
+        if ways and store.simulated:
+            own = store.admission
+            own.way_of, own.fades = Simulated(own.way_of), Simulated(own.fades)
 
-    def simulated_shard(store, name):
-        rows = shard(store, name)
-        return Simulated(rows) if getattr(store, "simulated", True) else rows
+    def simulated(read):
+        def on_device(store, name):
+            rows = read(store, name)
+            return Simulated(rows) if getattr(store, "simulated", True) else rows
+
+        return on_device
 
     def simulated_look_up(store, name, owned):
         if store.device.type == "cpu":
@@ -336,8 +342,8 @@ def _stand_in_for_fbgemm():
         sums = Simulated(_run(forward), True)
         return SimpleNamespace(detach=lambda: sums, backward=backward)
 
-    TrainerStore.__init__ = on_cpu
-    TableStore._shard, TableStore._look_up = simulated_shard, simulated_look_up
+    TrainerStore.__init__, TrainerStore._squares = on_cpu, simulated(TrainerStore._squares)
+    TableStore._shard, TableStore._look_up = simulated(TableStore._shard), simulated_look_up
 
 
 def simulate(world: World) -> World:

@@ -37,11 +37,11 @@ class _Process(_context.Process):
         super().run()
 
 
-def on_ranks(size, function, *arguments, timeout=180):
+def on_ranks(size, function, *arguments, timeout=180, device=DEVICE):
     """Call `function(world, *arguments)` on each of `size` ranks; returns their results."""
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            _Process(target=_rank, args=(folder, rank, size, function, arguments))
+            _Process(target=_rank, args=(folder, rank, size, function, arguments, device))
             for rank in range(size)
         ]
         _run_all(ranks, timeout)
@@ -60,11 +60,11 @@ def _share_a_gpu(rank, size):
         world._usable_gpus = lambda wanted: ((f"rank-{rank}",) if usable(wanted)[0] else (), 0)
 
 
-def _rank(folder, rank, size, function, arguments):
+def _rank(folder, rank, size, function, arguments, device):
     from aefs_rec.distributed.world import join_world
 
     _share_a_gpu(rank, size)
-    with join_world(DEVICE, 120, f"file://{folder}/store?rank={rank}&world_size={size}") as world:
+    with join_world(device, 120, f"file://{folder}/store?rank={rank}&world_size={size}") as world:
         Path(folder, str(rank)).write_bytes(pickle.dumps(function(world, *arguments)))
 
 

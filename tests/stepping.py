@@ -31,11 +31,18 @@ def shares(world, blocks):
 
 
 def whole_table(pipeline, name):
-    """All ranks' rows, by id and without padding."""
+    """All ranks' rows, by id and without padding. An id without a main row has zeros."""
     tables = pipeline.tables
-    stored = torch.cat(pipeline.world.gather(tables._shard(name).cpu().clone()))
-    ids = torch.arange(pipeline.schema.total_rows)
-    return stored[ids * tables.layout.stride % tables.layout.places, : tables.widths[name]]
+
+    def gathered(tensor):
+        return torch.cat(pipeline.world.gather(tensor.cpu().clone()))
+
+    stored = gathered(tables._shard(name))[:, : tables.widths[name]]
+    places = torch.arange(pipeline.schema.total_rows) * tables.layout.stride % tables.layout.places
+    if name == "aux" or tables.admission is None:
+        return stored[places]
+    ways, way = tables.admission.ways, gathered(tables.admission.way_of).flatten()[places].long()
+    return stored[places // 256 * ways + way % ways] * (way < ways)[:, None]
 
 
 def weights(pipeline):

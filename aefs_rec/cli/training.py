@@ -124,13 +124,20 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
     from aefs_rec.diagnosis.closing import closing_lines
 
     cost, data, rates = metrics["cost"], metrics["data"], metrics["selection"]["rates"]
+    held = sum(rank["weights"] + rank["optimizer"] for rank in metrics["memory"])
+    read, every = cost["main_rows_per_step"], cost["all_rows_per_step"]
     lines = {
         "Test": quality_line(metrics["test"]),
+        "Tables": (
+            f"{size_text(held)} with their optimizer's state, {cost['table_memory']:.0%} of what "
+            "the method none holds"
+        ),
         "Lookups": (
-            f"{cost['main_lookups_per_sample']:.1f} of {len(rates)} fields a sample in "
-            f"the main tables (ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%}); "
-            f"{cost['main_rows_per_step']:,.0f} of a step's {cost['all_rows_per_step']:,.0f} "
-            "table rows"
+            f"a step reads {read:,.0f} main rows, {read / max(every, 1):.0%} of none's {every:,.0f}"
+        ),
+        "Fields": (
+            f"{cost['main_lookups_per_sample']:.1f} of {len(rates)} a sample in the main tables "
+            f"(ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%})"
         ),
         "Speed": (
             f"{metrics['samples_per_second']:,.0f} samples/s on {metrics['world_size']} "

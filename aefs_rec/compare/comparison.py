@@ -80,7 +80,8 @@ def _figures(run: TrainedRun, config: Config, data: Prepared, metrics: dict[str,
     widths, schema = run.pipeline.tables.widths, run.pipeline.schema
     cost, rates, search = metrics["cost"], metrics["selection"]["rates"], metrics.get("search", {})
     main, aux = widths["main"], widths.get("aux", 0)
-    activated = sum(field.rows * (rates[field.name] * main + aux) for field in data.schema.fields)
+    held = main * (config.model.wide_share or 1)
+    activated = sum(field.rows * (rates[field.name] * held + aux) for field in data.schema.fields)
     read = FieldSubset(data, schema.names)
     return Trial(
         seed=config.train.seed,

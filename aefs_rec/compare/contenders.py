@@ -74,6 +74,8 @@ def _settings_of(
             unused |= {"keep": ModelConfig().keep, "budget": None, "pinned": ()}
         else:
             settings.append((f"keep {model.keep}", len(set(keeps)) > 1))
+        if not model.earns_rows:
+            unused |= {"memory": None, "wide_share": None}
         model = config.updated({"model": unused}).model
         method = method_class(model)(schema, model)  # checks it
         if "aux" in method.table_widths:

@@ -68,6 +68,10 @@ class ModelConfig(Section, frozen=True):
     """Share of the fields selected for each sample."""
     budget: Share | None = None
     """A limit on cost as well: the share of all fields' main rows that a step may read."""
+    memory: Share | None = None
+    """aefs: the most that all tables and their optimizer state may take, as a share of none's."""
+    wide_share: Share | None = None
+    """aefs: the share of the ids that can hold a main row. Without it, a new run finds it."""
     pinned: tuple[str, ...] = ()
     """Fields that are always selected. They count towards keep or budget."""
     fill: bool = True
@@ -110,8 +114,12 @@ class ModelConfig(Section, frozen=True):
     @property
     def fills(self) -> bool:
         """Whether a skipped field still reaches the backbone, through its auxiliary row."""
-        default_aefs = self.method == "aefs" and self.controller == "gain"
-        return self.fill and (default_aefs or self.method in ("static", "random"))
+        return self.earns_rows or (self.fill and self.method in ("static", "random"))
+
+    @property
+    def earns_rows(self) -> bool:
+        """Whether ids can do without a main row, and so must earn one."""
+        return self.method == "aefs" and self.controller == "gain" and self.fill
 
 
 def check_named(stored: Iterable[str], named: Collection[str], model: object) -> None:

@@ -3,9 +3,10 @@
 import gc
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from torchrec.distributed.types import ShardingPlan, ShardMetadata
 
 from aefs_rec.config.training import TableOptimizer, TrainConfig
 from aefs_rec.distributed.world import World
+from aefs_rec.embedding.layout import SET_PLACES, table_rows
 from aefs_rec.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -96,12 +98,25 @@ def table_bytes(rows: int, width: int, optimizer: TableOptimizer) -> int:
     return 4 * rows * (width + state)
 
 
-def meta_collections(rows: int, widths: dict[str, int], **options: Any) -> nn.ModuleDict:
-    def collection(width: int) -> JointTable:
+def all_bytes(
+    places: int, widths: dict[str, int], optimizer: TableOptimizer, ways: int | None = None
+) -> int:
+    """Of all tables, with what says which ids hold the main rows."""
+    sizes = (table_bytes(table_rows(n, places, ways), w, optimizer) for n, w in widths.items())
+    # A byte for each place and, with the optimizer's state, one for each row.
+    each_set = ways and SET_PLACES + ways * (optimizer != "sgd")
+    return sum(sizes) + (table_rows("main", places, each_set) if ways else 0)
+
+
+def meta_collections(
+    places: int, widths: dict[str, int], ways: int | None = None, **options: Any
+) -> nn.ModuleDict:
+    def collection(name: str, width: int) -> JointTable:
+        rows = table_rows(name, places, ways)
         table = EmbeddingBagConfig(rows, stored_width(width), TABLE, **options)
         return JointTable([table], device=torch.device("meta"))
 
-    return nn.ModuleDict({name: collection(width) for name, width in widths.items()})
+    return nn.ModuleDict({name: collection(name, width) for name, width in widths.items()})
 
 
 @dataclass(frozen=True)
@@ -115,25 +130,38 @@ class Hardware:
 
 
 def plan_tables(
-    rows: int, widths: dict[str, int], config: TrainConfig, world: World
+    rows: int, widths: dict[str, int], config: TrainConfig, world: World, ways: int | None = None
 ) -> ShardingPlan:
     """The same plan on every rank, or a refusal before anything is allocated."""
     own = (*free_memory(world.device, world.ranks_on_host), world.local_size, world.device)
     hosts, gpus, local_sizes, devices = zip(*world.gather(own), strict=True)
     hardware = Hardware(world.size, min(local_sizes), min(hosts), gpus[0] and min(gpus))
-    plan = plan_for(rows, widths, config, hardware)
+    plan = plan_for(rows, widths, config, hardware, ways)
     # The planner takes a rank's GPU to be rank % ranks_per_host, and a shard refuses any other.
     for name in widths:
         spec = plan.get_plan_for_module(name)[TABLE].sharding_spec
-        spec.shards = [
-            ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{rank}/{devices[rank]}")
-            for rank, shard in enumerate(spec.shards)
-        ]
+        size, width = table_rows(name, rows, ways), stored_width(widths[name])
+        unit = table_rows(name, SET_PLACES, ways) if ways else 1
+        spec.shards = shards_of(size, width, unit, devices)
     return plan
 
 
+def shards_of(rows: int, width: int, unit: int, devices: Sequence[object]) -> list[ShardMetadata]:
+    """Equal ranges of whole units, until the rows end."""
+    each = -(-rows // (unit * len(devices))) * unit
+    starts = [min(rank * each, rows) for rank in range(len(devices) + 1)]
+    return [
+        ShardMetadata([start, 0], [stop - start, width], f"rank:{rank}/{devices[rank]}")
+        for rank, (start, stop) in enumerate(pairwise(starts))
+    ]
+
+
 def plan_for(
-    rows: int, widths: dict[str, int], config: TrainConfig, hardware: Hardware
+    rows: int,
+    widths: dict[str, int],
+    config: TrainConfig,
+    hardware: Hardware,
+    ways: int | None = None,
 ) -> ShardingPlan:
     on_gpu = hardware.gpu_memory is not None
     room = {}
@@ -141,7 +169,7 @@ def plan_for(
         room["on its GPU"] = hardware.gpu_memory
     if not on_gpu or config.table_memory != "device":
         room["in host memory"] = hardware.host_memory
-    needed = sum(table_bytes(rows, width, config.table_optimizer) for width in widths.values())
+    needed = all_bytes(rows, widths, config.table_optimizer, ways)
     free = " and ".join(f"{size / 2**30:.1f} GiB free {where}" for where, size in room.items())
     refusal = UserError(
         f"The tables ({rows:,} rows) need {needed / hardware.ranks / 2**30:.1f} GiB on each of "
@@ -150,13 +178,13 @@ def plan_for(
     )
     if needed > (1 - RESERVED) * sum(room.values()) * hardware.ranks:
         raise refusal
-    weights = sum(table_bytes(rows, width, "sgd") for width in widths.values())
+    weights = all_bytes(rows, widths, "sgd", ways)
     topology = _room_for_weights(hardware, config.table_optimizer, weights, needed - weights)
     planner = EmbeddingShardingPlanner(
         topology, storage_reservation=FixedPercentageStorageReservation(RESERVED)
     )
     try:
-        plan = planner.plan(meta_collections(rows, widths), [SelectiveSharder.of(config)])
+        plan = planner.plan(meta_collections(rows, widths, ways), [SelectiveSharder.of(config)])
     except PlannerError:
         raise refusal from None
     for name in widths:

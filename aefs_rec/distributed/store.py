@@ -13,17 +13,26 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import KJTList
+from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata, TensorProperties
 
 from aefs_rec.config.training import TrainConfig
-from aefs_rec.distributed.planner import TABLE, SelectiveSharder, meta_collections, plan_tables
+from aefs_rec.distributed.admission import Admission
+from aefs_rec.distributed.planner import (
+    TABLE,
+    SelectiveSharder,
+    meta_collections,
+    plan_tables,
+    shards_of,
+)
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.all_to_all import Owned, Request, Router
 from aefs_rec.embedding.inverse_index import bag_sums
-from aefs_rec.embedding.layout import RowLayout, initial_rows
+from aefs_rec.embedding.layout import SET_PLACES, RowLayout, initial_rows
 
 BLOCK_ROWS = 1 << 14
 """Passes over a whole table take this many rows at a time."""
 FILL_ROWS = 1 << 20
+WAYS = "ways"
 
 
 class TableStore:
@@ -40,15 +49,21 @@ class TableStore:
         """`ignores_zeros` is whether the optimizer leaves a row alone if its gradient is zero."""
         self._ignores_zeros = ignores_zeros
         self._collections, self.widths, self.wire_dtype = collections, widths, wire_dtype
-        shards = collections["main"].module_sharding_plan[TABLE].sharding_spec.shards
+        self.admission: Admission | None = None
+        full = collections["aux" if "aux" in collections else "main"]
+        shards = full.module_sharding_plan[TABLE].sharding_spec.shards
         self.layout = RowLayout.of(sum(shard.shard_sizes[0] for shard in shards))
         self._first_place = shards[loader_group.rank()].shard_offsets[0]
         self.router = Router(loader_group, self.layout, shards[0].shard_sizes[0])
         self.device = self._shard("main").device
         self.zero = torch.zeros((), device=self.device)
 
-    def __call__(self, name: str, lookup: Any) -> "Fetch":
+    def __call__(self, name: str, lookup: Any) -> Any:
         """Read this shard's parts of a lookup's bags, and start sending them. Collective."""
+        if name == "wide":
+            assert self.admission is not None
+            counts = self.admission.count(lookup.request.owned)
+            return lookup.request.answer(counts.to(self.wire_dtype))
         return Fetch(self, name, lookup.request)
 
     def rewrite(self, name: str, change: Callable[[NDArray[np.int64], Tensor], Tensor]) -> None:
@@ -82,7 +97,9 @@ class TableStore:
     def read(self, name: str, request: Request) -> tuple[Tensor, Callable[[Tensor], None]]:
         """[parts, stored width], and what runs the fused optimizer on their gradient."""
         owned, shard = request.owned, self._shard(name)
-        if not len(owned) or not len(shard):
+        if name == "main" and self.admission is not None:
+            owned = self.admission.main_rows(owned)
+        if not len(owned.rows) or not len(shard):
             return shard.new_zeros(len(owned), shard.shape[1]), lambda gradient: None
         if torch.is_grad_enabled() and (self._ignores_zeros or not request.padded):
             sums = self._look_up(name, owned)
@@ -116,12 +133,19 @@ class TableStore:
 class TrainerStore(TableStore):
     """The trainer's own tables: planned, sharded and initialised."""
 
-    def __init__(self, ids: int, widths: dict[str, int], config: TrainConfig, world: World) -> None:
+    def __init__(
+        self,
+        ids: int,
+        widths: dict[str, int],
+        config: TrainConfig,
+        world: World,
+        ways: int | None = None,
+    ) -> None:
         places = RowLayout.of(ids).places
         self.sharded = DistributedModelParallel(
-            meta_collections(places, widths),
+            meta_collections(places, widths, ways),
             device=world.device,
-            plan=plan_tables(places, widths, config, world),
+            plan=plan_tables(places, widths, config, world, ways),
             sharders=[SelectiveSharder.of(config)],
             init_data_parallel=False,
         )
@@ -129,15 +153,35 @@ class TrainerStore(TableStore):
         ignores_zeros = config.table_optimizer != "adam"
         super().__init__(self.sharded.module, widths, world.loader_group, wire_dtype, ignores_zeros)
         # A row's value follows from its id, and so not from the number of ranks.
-        for name, initial in initial_rows(self.layout, widths, config).items():
-            self.rewrite(name, lambda ids, _: torch.from_numpy(initial(ids)))  # noqa: B023
+        for name, initial in initial_rows(self.layout, widths, config, ways).items():
+            if initial.bound:
+                self.rewrite(name, lambda ids, _: torch.from_numpy(initial(ids)))  # noqa: B023
+            else:
+                self._shard(name).zero_()
+        self._ways_state: dict[str, Any] = {}
+        self._fades_state: dict[str, Any] = {}
+        if ways:
+            self.admission = Admission(len(self._shard("main")) // ways, ways, world.device)
+            self._ways_state = {WAYS: _by_set(self.admission.way_of, places, world)}
+            self._fades_state = {"fades": _by_set(self.admission.fades, places, world)}
 
     def state(self) -> dict[str, Any]:
         """The weights, in place, as `torch.distributed.checkpoint` takes them."""
-        return dict(self.sharded.state_dict())
+        return dict(self.sharded.state_dict()) | self._ways_state
 
     def optimizer_state(self) -> dict[str, Any]:
-        return self.sharded.fused_optimizer.state_dict()["state"]
+        return self.sharded.fused_optimizer.state_dict()["state"] | self._fades_state
+
+    def review(self, halted: Tensor) -> None:
+        """Give the main rows to the ids whose auxiliary rows have had the most gradient."""
+        assert self.admission is not None
+        merit, main = self._squares("aux"), self._shard("main")
+        self.admission.review(merit, main, self._squares("main"), halted)
+
+    def _squares(self, name: str) -> Tensor:
+        """Row-wise Adagrad's sums of squared gradients, in place."""
+        state = self.optimizer_state()[f"{name}.embedding_bags.{TABLE}.weight"]
+        return state[f"{TABLE}.momentum1"].local_shards()[0].tensor
 
     def set_rate(self, rate: float) -> None:
         for group in self.sharded.fused_optimizer.param_groups:
@@ -150,13 +194,21 @@ class TrainerStore(TableStore):
         A row is multiplied by exp(-strength / (the root of its squared gradients + eps)), so rare
         ids lose most. Rows that never had a gradient stay as they began: bundles leave those out.
         """
-        state = self.optimizer_state()[f"{name}.embedding_bags.{TABLE}.weight"]
-        (shard,) = state[f"{TABLE}.momentum1"].local_shards()
-        blocks = self._shard(name).split(FILL_ROWS), shard.tensor.split(FILL_ROWS)
+        blocks = self._shard(name).split(FILL_ROWS), self._squares(name).split(FILL_ROWS)
         for block, squares in zip(*blocks, strict=True):
             factors = (-strength / (squares.sqrt() + eps)).exp().where(squares > 0, 1.0)
             # Factors near zero would leave subnormal numbers, on which CPUs are very slow.
             block.mul_(factors.where(factors > 1e-3, 0.0)[:, None].to(block.device))
+
+
+def _by_set(own: Tensor, places: int, world: World) -> ShardedTensor:
+    """All ranks' [sets, columns], as a checkpoint takes them."""
+    size = torch.Size([-(-places // SET_PLACES), own.shape[1]])
+    shards = shards_of(size[0], size[1], 1, world.gather(world.device))
+    return ShardedTensor._init_from_local_shards_and_global_metadata(
+        [Shard(own, shards[world.rank])],
+        ShardedTensorMetadata(shards, size, TensorProperties(dtype=own.dtype)),
+    )
 
 
 class Fetch:

@@ -63,29 +63,20 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Entries:
-    """In slot order for the forward pass, and sorted by place for the backward.
+class DeviceLookup:
+    """Its entries are in slot order for the forward pass, and sorted by place for the backward.
 
     They end in padding, whose place and slot are beyond all.
     """
 
+    batcher: "DeviceBatcher"
     samples: int
-    places: Tensor
     list_offsets: Tensor | None
     """[samples * list fields + 1]"""
-    sorted_places: Tensor
     sorted_slots: Tensor
-
-    def cells_in(self, grid: Tensor) -> tuple[Tensor, Tensor]:
-        """In both orders. Short of the last cell, so that even what overflowed finds one."""
-        short = grid[:-2]
-        return torch.searchsorted(short, self.places), torch.searchsorted(short, self.sorted_places)
-
-
-@dataclass(frozen=True)
-class DeviceLookup:
-    batcher: "DeviceBatcher"
-    entries: Entries
+    cells: Tensor
+    sorted_cells: Tensor
+    """All three [entries]. The cell -1 is left out."""
     factors: Tensor | None
     """[samples * fields]. A skipped slot's factor is zero, and its entries' cells are any."""
     id_count: Tensor
@@ -95,8 +86,6 @@ class DeviceLookup:
     """[owners * capacity + 1], flat, and ending in a place beyond all."""
     demand: Tensor
     """[owners]: the bags wanted of each. Unless all are below the capacity, some are missing."""
-    cells: Tensor
-    sorted_cells: Tensor
 
     @property
     def capacity(self) -> int:
@@ -107,13 +96,21 @@ class DeviceLookup:
         ids = self.request.router.layout.id_of(self.grid[:-1].long())
         return ids.clamp_(max=self.batcher.ids - 1)  # padding may lie beyond a small model's
 
-    def keep(self, mask: Tensor) -> "DeviceLookup":
+    def keep(self, mask: Tensor, wide: Tensor | None = None) -> "DeviceLookup":
         chosen = mask.float().reshape(-1)
         needed = self.by_cell(chosen.new_zeros(len(self.grid), 1), chosen.unsqueeze(1))[:, 0]
+        narrow = None if wide is None or self.list_offsets is None else wide == 0
+        if narrow is not None:
+            needed[:-1].masked_fill_(narrow, 0)
         request, grid, demand = self.batcher.ask(self.grid, needed, self.batcher.main_capacity)
+        moved = _cells(grid, self.grid[:-1])
+        if narrow is not None:
+            moved.masked_fill_(narrow, -1)
+        cells = moved.index_select(0, self.cells), moved.index_select(0, self.sorted_cells)
+        entries = self.samples, self.list_offsets, self.sorted_slots, *cells
         factors = chosen if self.factors is None else chosen * self.factors
-        routed = request, grid, demand, *self.entries.cells_in(grid)
-        return DeviceLookup(self.batcher, self.entries, factors, needed.sum(0, True), *routed)
+        routed = request, grid, demand
+        return DeviceLookup(self.batcher, *entries, factors, needed.sum(0, True), *routed)
 
     def embed(self, bags: Tensor) -> DenseVectors:
         return DenseVectors(_Embed.apply(bags, self))
@@ -122,12 +119,12 @@ class DeviceLookup:
         self, out: Tensor, values: Tensor, factors: Tensor | None = None, maximum: bool = False
     ) -> Tensor:
         """From [slots, width] into [cells, width]."""
-        reduce_by_cell(out, values, self.sorted_cells, self.entries.sorted_slots, factors, maximum)
+        reduce_by_cell(out, values, self.sorted_cells, self.sorted_slots, factors, maximum)
         return out
 
     def rows_by_field(self) -> Tensor:
-        fields, slots, cells = self.batcher.fields, self.entries.sorted_slots, len(self.grid)
-        field = (slots % fields).masked_fill_(slots >= self.entries.samples * fields, fields)
+        fields, slots, cells = self.batcher.fields, self.sorted_slots, len(self.grid)
+        field = (slots % fields).masked_fill_(slots >= self.samples * fields, fields)
         pairs = self.sorted_cells.add(field, alpha=cells).sort().values
         distinct = F.pad((pairs[1:] != pairs[:-1]).cumsum(0), (1, 0))
         bounds = torch.searchsorted(pairs, _counting(fields + 1, pairs.device) * cells)
@@ -147,14 +144,19 @@ class DeviceLookup:
         return [self.id_count, before, self.demand, after]
 
 
+def _cells(grid: Tensor, places: Tensor) -> Tensor:
+    """Short of the last cell, so that even what overflowed finds one."""
+    return torch.searchsorted(grid[:-2], places)
+
+
 class _Embed(torch.autograd.Function):
     """`embedding_bag`, whose own gradient would sort the entries again for each table."""
 
     @staticmethod
     def forward(ctx: Any, bags: Tensor, lookup: DeviceLookup) -> Tensor:
-        ctx.lookup, entries = lookup, lookup.entries
-        sums = bags.new_empty(entries.samples, lookup.batcher.fields, bags.shape[1])
-        sum_by_slot(sums, bags.detach(), lookup.cells, entries.list_offsets, lookup.factors)
+        ctx.lookup = lookup
+        sums = bags.new_empty(lookup.samples, lookup.batcher.fields, bags.shape[1])
+        sum_by_slot(sums, bags.detach(), lookup.cells, lookup.list_offsets, lookup.factors)
         return sums
 
     @staticmethod
@@ -248,10 +250,10 @@ class DeviceBatcher(Batcher):
             ascending, ascending[:-1] != ascending[1:], self.all_capacity
         )
         sorted_slots = order if slots is None else slots.index_select(0, order)
-        entries = Entries(samples, places, offsets, ascending, sorted_slots)
-        routed = request, grid, demand, *entries.cells_in(grid)
+        entries = samples, offsets, sorted_slots, _cells(grid, places), _cells(grid, ascending)
+        routed = request, grid, demand
         return Batch(
-            DeviceLookup(self, entries, factors if len(factors) else None, id_count, *routed),
+            DeviceLookup(self, *entries, factors if len(factors) else None, id_count, *routed),
             lengths[1:].view(samples, self.fields - singles),
             digests.view(torch.int64),
             labels if len(labels) == samples else None,

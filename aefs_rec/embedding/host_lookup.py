@@ -56,18 +56,20 @@ class HostLookup:
         short = 0 if self.pooling is None else len(self.pooling.row) - sum(self.slot_rows)
         return len(self.slots.row) + short + sum(self.field_rows) - sum(self.field_bags)
 
-    def keep(self, mask: Tensor) -> "HostLookup":
+    def keep(self, mask: Tensor, wide: Tensor | None = None) -> "HostLookup":
         slots, needed = self.slots.keep(mask.flatten())
         slot_rows = field_bags = sum_by_group(needed, self.slot_rows)
         pooling, sizes, ids, request = self.pooling, self.bag_sizes, None, None
         if pooling is not None:
             sums = needed
-            pooling, needed = pooling.keep(sums)
+            pooling, needed = pooling.keep(sums, None if wide is None else wide > 0)
             pooling, field_bags = pooling.renumber(sums), sum_by_group(needed, self.field_bags)
         if self.request is None:
             ids = self.ids[(needed if sizes is None else repeated(needed, sizes)).numpy()]
         else:
             request = self.request.keep(needed)
+            if sizes is not None and wide is not None:  # the owners leave the others out
+                sizes = wide.int()
         if sizes is not None:
             sizes = sizes.index_select(0, positions(needed))
         return HostLookup(slots, slot_rows, pooling, field_bags, sizes, self.factors, ids, request)

@@ -72,20 +72,22 @@ class InverseIndex:
         tensors = _as_indexes(row, slot, slot_offsets, slot.take(order), row_offsets)
         return cls(False, *tensors), distinct
 
-    def keep(self, slots: Tensor) -> tuple["InverseIndex", Tensor]:
-        """Empty the slots outside a mask, and drop the rows that no slot holds any more.
-
-        Also returns the mask of the rows that stay.
-        """
-        kept = positions(slots if self.full else slots.index_select(0, self.slot))
+    def keep(self, slots: Tensor, rows: Tensor | None = None) -> tuple["InverseIndex", Tensor]:
+        """Empty the slots outside a mask, and drop the rows that no slot holds any more, and any
+        outside the mask `rows`. Also returns the mask of the rows that stay."""
+        stays = slots if self.full else slots.index_select(0, self.slot)
         stays_by_row = slots.index_select(0, self.slot_by_row)
+        if rows is not None:
+            stays = stays & rows.index_select(0, self.row)
+            stays_by_row &= repeated(rows, self.row_offsets.diff())
+        kept, before = positions(stays), offsets_of(stays)
         row_lengths = offsets_of(stays_by_row).index_select(0, self.row_offsets).diff()
         used = row_lengths > 0
         return InverseIndex(
             full=False,
             row=offsets_of(used).index_select(0, self.row.index_select(0, kept)),
             slot=self.slot.index_select(0, kept),
-            slot_offsets=offsets_of(slots if self.full else self.slot_offsets.diff() * slots),
+            slot_offsets=before if self.full else before.index_select(0, self.slot_offsets),
             slot_by_row=self.slot_by_row.index_select(0, positions(stays_by_row)),
             row_offsets=offsets_of(row_lengths.index_select(0, positions(used))),
         ), used

@@ -2,6 +2,7 @@
 
 Entries are in *slot order*: the single ids sample by sample, then the lists sample by sample, and
 then padding. A slot is a position in the flat [samples, fields]; padding has one beyond them.
+An entry whose cell is -1 is left out.
 """
 
 import logging
@@ -27,6 +28,7 @@ def _sum_by_slot(
     if not samples:
         return
     singles = fields if list_offsets is None else fields - (len(list_offsets) - 1) // samples
+    bags, cells = F.pad(bags, (0, 0, 1, 0)), cells + 1
     of_singles, of_lists = cells[: samples * singles], cells[samples * singles :]
     out[:, :singles] = bags.index_select(0, of_singles).view(samples, singles, width)
     if list_offsets is not None:  # the last sum is the padding's
@@ -44,7 +46,8 @@ def _reduce_by_cell(
     if factors is not None:
         values = values * factors.unsqueeze(1)
     padded = F.pad(values, (0, 0, 0, 1), value=-torch.inf if maximum else 0.0)
-    parts = padded.index_select(0, slots.clamp(max=len(values)))
+    parts = padded.index_select(0, slots.clamp(max=len(values)).where(cells >= 0, len(values)))
+    cells = cells.clamp(min=0)
     if maximum:
         out.scatter_reduce_(0, cells.unsqueeze(1).expand_as(parts), parts, "amax")
     else:

@@ -14,6 +14,9 @@ from aefs_rec.features.vocabulary import GOLDEN, mix
 
 FEWEST_ROWS = 4096  # so that every rank owns some, however small the data
 SMALL_INIT = 0.001
+SET_PLACES, NO_WAY = 256, 255
+"""Where ids compete for main rows, so many consecutive places form a set, and a byte for each says
+which of the set's rows it holds."""
 Integers = TypeVar("Integers", NDArray[np.int64], Tensor)
 
 
@@ -50,6 +53,16 @@ class RowLayout(Struct, frozen=True):
         torch.remainder(first_places.add(offsets, alpha=self.stride), self.places, out=out)
 
 
+def ways_for(share: float | None) -> int | None:
+    """The main rows of each set, if only this share of the ids can have one."""
+    return None if share is None or share == 1 else max(math.floor(share * SET_PLACES), 1)
+
+
+def table_rows(name: str, places: int, ways: int | None) -> int:
+    """With `ways`, the main table has that many rows for each set."""
+    return -(-places // SET_PLACES) * ways if ways and name == "main" else places
+
+
 def _remainder(values: Integers, divisor: int) -> Integers:
     values -= values // divisor * divisor  # NumPy vectorises division, but not remainders
     return values
@@ -66,6 +79,8 @@ class InitialRows(Struct, frozen=True):
     bound: float
 
     def __call__(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        if not self.bound:
+            return np.zeros((len(ids), self.width), np.float32)
         words = -(-self.width // 4)
         places = (ids[:, None] * words + np.arange(words)).view(np.uint64)
         bits = mix(places * GOLDEN + mix(np.array([self.key], np.uint64)))
@@ -75,12 +90,14 @@ class InitialRows(Struct, frozen=True):
 
 
 def initial_rows(
-    layout: RowLayout, widths: dict[str, int], config: TrainConfig
+    layout: RowLayout, widths: dict[str, int], config: TrainConfig, ways: int | None = None
 ) -> dict[str, InitialRows]:
-    def bound(width: int) -> float:
+    def bound(name: str, width: int) -> float:
+        if ways and name == "main":  # so that an id's score does not jump when it gains a row
+            return 0.0
         return SMALL_INIT if config.table_init == "small" else (6 / (layout.places + width)) ** 0.5
 
     return {
-        name: InitialRows(config.seed << 8 | table, width, bound(width))
+        name: InitialRows(config.seed << 8 | table, width, bound(name, width))
         for table, (name, width) in enumerate(widths.items())
     }

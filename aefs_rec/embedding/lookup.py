@@ -25,8 +25,11 @@ class Lookup(Protocol):
     def ids(self) -> Any:
         """The bags' ids, as an array or a tensor. Ids count over all fields' tables end to end."""
 
-    def keep(self, mask: Tensor) -> Self:
-        """The lookup of the slots in a [samples, fields] mask. The others' vectors are zero."""
+    def keep(self, mask: Tensor, wide: Tensor | None = None) -> Self:
+        """The lookup of the slots in a [samples, fields] mask. The others' vectors are zero.
+
+        `wide`, [bags], counts each bag's ids that have a main row. Lists leave out the others.
+        """
 
     def embed(self, bags: Tensor) -> Vectors:
         """[samples, fields, width], from [bags, width]."""
@@ -60,6 +63,8 @@ class Batch:
     labels: Tensor | None = None
     weights: Tensor | None = None
     """Both [samples]."""
+    has_wide: Tensor | None = None
+    """[samples, fields]: the slots that have a main row, if not all."""
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -117,7 +122,7 @@ class SlotLookup:
     def ids(self) -> NDArray[np.int64]:
         return self.slot_ids.ravel() if self.mask is None else self.slot_ids[self.mask]
 
-    def keep(self, mask: Tensor) -> Self:
+    def keep(self, mask: Tensor, wide: Tensor | None = None) -> Self:
         return replace(self, mask=mask.numpy())
 
     def embed(self, bags: Tensor) -> DenseVectors:

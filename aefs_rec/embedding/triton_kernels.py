@@ -72,9 +72,8 @@ def _sum_by_slot(
     longest, position = tl.max(length), 0
     while position < longest:
         for ahead in tl.static_range(2):  # two loads are then in flight
-            held = position + ahead < length
-            cell = tl.load(cells + first + position + ahead, held, 0)[:, None]
-            total += tl.load(bags + cell * WIDTH + column, held[:, None] & (column < WIDTH), 0.0)
+            cell = tl.load(cells + first + position + ahead, position + ahead < length, -1)[:, None]
+            total += tl.load(bags + cell * WIDTH + column, (cell >= 0) & (column < WIDTH), 0.0)
         position += 2
     if factors is not None:
         total *= factor[:, None]
@@ -97,7 +96,7 @@ def _reduce_by_cell(
         entry = first + position
         slot = tl.load(slots + entry, entry < entries, count)
         following = tl.load(cells + entry + 1, (entry + 1 < entries) & (position + 1 < RUN), -1)
-        held = slot < count
+        held = (slot < count) & (cell >= 0)
         if factors is not None:
             factor = tl.load(factors + slot, held, 0.0)
             held &= factor != 0

@@ -94,6 +94,7 @@ class Report(Struct):
         kept = "; ".join(
             f"{name} keeps {table.rows:,} of {self.total_rows:,} rows, in {table.dtype}"
             for name, table in self.tables.items()
+            if name != "wide"
         )
         share = f"{size / self.plain_table_bytes:.1%} of all main rows in float32"
         lines = {
@@ -198,7 +199,7 @@ def _write(model: SavedModel, folder: Path, options: ExportOptions) -> Report:
     for name, layout in model.layouts.items():
         pieces = model.changed_rows(name, selectable if name == "main" else schema.tables)
         path = folder / bundle.TABLES[name]
-        dtype = stored_dtype(options.dtype, layout.initial.width)
+        dtype = stored_dtype("float16" if name == "wide" else options.dtype, layout.initial.width)
         count = write_table(path, layout, dtype, pieces)
         report.tables[name] = StoredTable(dtype, count, path.stat().st_size)
     bundle.seal(folder)

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,12 +57,20 @@ def write_onnx(scorer: Scorer, folder: Path) -> None:
 
 
 class _Graph(nn.Module):
+    main_rows: Tensor | None
+
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
         self.method = scorer.method
         ids = np.arange(scorer.schema.total_rows)
+        rows, with_row = None, {}
+        if "wide" in scorer.tables:
+            wide = scorer.tables["wide"](ids)[:, 0] > 0
+            rows = F.pad(wide.cumsum(0) * wide - 1, (0, 1), value=-1).int()
+            with_row = {"main": ids[wide.numpy()]}
+        self.register_buffer("main_rows", rows)
         for name, table in scorer.tables.items():  # The id -1 finds the last row, of zeros.
-            self.register_buffer(name, F.pad(table(ids), (0, 0, 0, 1)))
+            self.register_buffer(name, F.pad(table(with_row.get(name, ids)), (0, 0, 0, 1)))
 
     def forward(
         self,
@@ -72,7 +80,7 @@ class _Graph(nn.Module):
         list_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         lengths = digests.unsqueeze(1)[:, :0] if list_ids is None else (list_ids >= 0).sum(2)
-        batch = Batch(PaddedLookup(ids, list_ids, factors), lengths, digests)
+        batch = Batch(PaddedLookup(ids, list_ids, factors, self.main_rows), lengths, digests)
         model = Model(self.method, lambda name, _: partial(self.get_buffer, name))
         logits, selected, _ = model(batch)
         mask = selected.choice.mask
@@ -89,9 +97,15 @@ class PaddedLookup:
     """[samples, list fields, longest]"""
     factors: Tensor
     """[samples, fields]"""
+    main_rows: Tensor | None
+    """Each id's, or -1, if not all have one."""
 
-    def keep(self, mask: Tensor) -> "PaddedLookup":
-        return replace(self, factors=self.factors * mask)
+    def keep(self, mask: Tensor, wide: Tensor | None = None) -> "PaddedLookup":
+        ids, list_ids = (
+            one if one is None or self.main_rows is None else self.main_rows[one]
+            for one in (self.ids, self.list_ids)
+        )
+        return PaddedLookup(ids, list_ids, self.factors * mask, None)
 
     def embed(self, bags: Tensor) -> DenseVectors:
         singles = [] if self.ids is None else [bags[self.ids]]

@@ -91,6 +91,16 @@ FEATURES = ("ids", "values", "list_lengths", "list_ids", "list_scales")
 """The arrays of a block that a model reads."""
 
 
+def occurrences(schema: Schema, block: Block) -> tuple[NDArray, NDArray, NDArray]:
+    """Every id, counted over all tables end to end; its place in the flat [rows, fields]; and the
+    factor of a list's combiner, or 1."""
+    singles, lengths = block.ids.shape[1], block.list_lengths.ravel()
+    grid = np.arange(len(block) * len(schema)).reshape(len(block), len(schema))
+    slots = np.append(grid[:, :singles], grid[:, singles:].ravel().repeat(lengths))
+    ids = np.append(block.ids, block.list_ids) + np.tile(schema.first_rows, len(block))[slots]
+    return ids, slots, np.append(np.ones(block.ids.size), block.list_scales.ravel().repeat(lengths))
+
+
 def assemble(schema: Schema, rows: int, parts: Iterable[tuple[Schema, Block]]) -> Block:
     """Each field from the last part that has it. A part of one row stands for all rows.
 

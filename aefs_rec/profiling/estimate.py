@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,30 @@ from torch import Tensor
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
-from aefs_rec.distributed.planner import TABLE, Hardware, plan_for
+from aefs_rec.distributed.planner import (
+    TABLE,
+    Hardware,
+    all_bytes,
+    plan_for,
+    shards_of,
+    table_bytes,
+)
+from aefs_rec.distributed.world import join_world
 from aefs_rec.embedding.host_lookup import HostBatcher, HostLookup
+from aefs_rec.embedding.layout import SET_PLACES, RowLayout, table_rows
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.model import Model
-from aefs_rec.profiling.figures import Profile, RankFigures, Traffic, row_bytes
+from aefs_rec.profiling.figures import Profile, RankFigures, Traffic
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.text import size_text
+from aefs_rec.training import main_rows
 from aefs_rec.training.checkpoint import PIECE_BYTES
 from aefs_rec.training.loader import BATCHES_AHEAD
-from aefs_rec.training.recipe import resolve
+from aefs_rec.training.recipe import OCCURRENCES, probe, resolve, size_main_table
 
 
 @dataclass(frozen=True)
@@ -56,6 +67,7 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
     generator = torch.Generator().manual_seed(0)
     weights = {weight.untyped_storage().data_ptr() for weight in method.parameters()}
     saved: dict[int, int] = {}
+    wide = main_rows.most_used(schema, blocks)[: table_rows("main", schema.total_rows, method.ways)]
 
     def note(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
@@ -63,6 +75,11 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
         return tensor.detach()
 
     def random_rows(name: str, lookup: HostLookup) -> Callable[[], Tensor]:
+        if name == "wide":
+            sizes = np.ones(len(lookup.ids), int) if lookup.bag_sizes is None else lookup.bag_sizes
+            bags = np.arange(len(sizes)).repeat(sizes)
+            counts = np.bincount(bags, np.isin(lookup.ids, wide), len(sizes))
+            return torch.from_numpy(counts[:, None]).float
         shape = sum(lookup.field_bags), method.table_widths[name]
         return torch.randn(shape, generator=generator).requires_grad_
 
@@ -100,14 +117,19 @@ CUDA_RUNTIME = 10**9
 def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
     device = "cpu" if cluster.gpu_memory is None else "cuda"
     config = resolve(config, data.rows["train"], torch.device(device), cluster.ranks)
+    runtime = psutil.Process().memory_info().rss  # This process has loaded what a rank loads.
+    config = _with_main_rows(config, data)
     train, schema, size = config.train, data.schema, cluster.ranks
     assert train.batch_size is not None
-    runtime = psutil.Process().memory_info().rss  # This process has loaded what a rank loads.
     blocks = data.batches("train", train.batch_size, world_size=size)
     step = dry_run(schema, config.model, list(islice(blocks, DRY_RUN_BATCHES)), size)
-    widths = step.method.table_widths
-    profile = Profile.of(schema, widths, train, device)
+    widths, ways = step.method.table_widths, step.method.ways
+    profile = Profile.of(schema, step.method, train, device)
     tables, fields = profile.tables, profile.fields
+    if ways:
+        frequent = main_rows.frequent_ids(data, OCCURRENCES) + 1
+        shares = tables["main"].rows * frequent / frequent.sum()
+        profile.share_out(np.minimum(shares, [*schema.tables.values()]).tolist())
     for name, table in tables.items():
         fetched = step.main_parts if name == "main" else step.all_parts
         table.buffers = round(size * fetched * 4 * table.width * ROW_COPIES)
@@ -119,17 +141,22 @@ def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
 
     dense = DENSE_COPIES * sum(weight.nbytes for weight in step.method.parameters())
     buffers = _buffers(step, row_buffers / size, math.ceil(data.rows["valid"] / size))
-    refusal, places = _plan(profile, config, cluster), tables["main"].rows
-    each = math.ceil(places / size)
-    for rows in (max(min(each, places - rank * each), 0) for rank in range(size)):
-        weights, state = row_bytes(rows, widths.values(), train.table_optimizer)
+    places, optimizer = RowLayout.of(schema.total_rows).places, train.table_optimizer
+    refusal = _plan(profile, config, cluster, places, ways)
+    for shard in shards_of(places, 1, SET_PLACES if ways else 1, ["cpu"] * size):
+        rows = shard.shard_sizes[0]
+        state = all_bytes(rows, widths, optimizer, ways)
+        state -= (weights := all_bytes(rows, widths, "sgd", ways))
         saving = 2 * min(PIECE_BYTES, weights)
         rank = RankFigures(weights, state, 0, rows, dense, buffers + saving, runtime)
         rank.peak = weights + state + dense + buffers + saving + runtime
         if cluster.gpu_memory is not None:
-            on_host = [table.width for table in tables.values() if table.kernel == "fused_uvm"]
-            stays = train.table_optimizer == "rowwise-adagrad"  # its state is always on the GPU
-            moved = sum(row_bytes(rows, on_host, "sgd" if stays else train.table_optimizer))
+            moves = "sgd" if optimizer == "rowwise-adagrad" else optimizer  # that state never does
+            moved = sum(
+                table_bytes(table_rows(name, rows, ways), table.width, moves)
+                for name, table in tables.items()
+                if table.kernel == "fused_uvm"
+            )
             rank.host_peak, rank.runtime = runtime + saving + moved, CUDA_RUNTIME
             rank.peak += CUDA_RUNTIME - runtime - moved
         profile.ranks.append(rank)
@@ -140,11 +167,22 @@ def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
     return profile
 
 
-def _plan(profile: Profile, config: Config, cluster: Hardware) -> str | None:
+def _with_main_rows(config: Config, data: Prepared) -> Config:
+    """The share that a new run would find. Its probe runs here, on this process alone."""
+    if not main_rows.is_open(config, data):
+        return main_rows.with_share(config, RowLayout.of(data.schema.total_rows).places)
+    alone = "file://{}/store?rank=0&world_size=1"
+    with TemporaryDirectory() as folder, join_world("cpu", url=alone.format(folder)) as world:
+        return size_main_table(config, data, world, probe(config, data, world))
+
+
+def _plan(
+    profile: Profile, config: Config, cluster: Hardware, places: int, ways: int | None
+) -> str | None:
     """Note where the planner puts each table, or return its refusal."""
     widths = {name: table.width for name, table in profile.tables.items()}
     try:
-        plan = plan_for(profile.tables["main"].rows, widths, config.train, cluster)
+        plan = plan_for(places, widths, config.train, cluster, ways)
     except UserError as refusal:
         return str(refusal)
     for name, table in profile.tables.items():

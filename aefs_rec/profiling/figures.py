@@ -1,14 +1,15 @@
 """What a profile holds, and its text. Sizes are bytes; what does not apply is left out."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 from msgspec import Struct
 
 from aefs_rec.config.training import TableOptimizer, TrainConfig
-from aefs_rec.distributed.planner import table_bytes
-from aefs_rec.embedding.layout import RowLayout
+from aefs_rec.distributed.planner import all_bytes, table_bytes
+from aefs_rec.embedding.layout import SET_PLACES, RowLayout, table_rows
 from aefs_rec.features.schema import Schema
+from aefs_rec.selection.base import Method
 from aefs_rec.text import columns, size_text, titled
 
 
@@ -34,6 +35,10 @@ class FieldFigures(Struct, omit_defaults=True):
     rows: int
     weights: int
     optimizer: int
+    with_none: int
+    """The weights and state that the method `none` holds for it."""
+    main_rows: int | None = None
+    """If ids must earn them."""
     buffers: int | None = None
     rows_per_step: float | None = None
     """Rows read before selection, summed over the ranks."""
@@ -89,11 +94,21 @@ class Concentration(Struct):
     rows_for_90_percent: int
 
 
+class TradePoint(Struct):
+    """The trained model on validation rows, if only its most used ids kept their main rows."""
+
+    main_rows: int
+    memory: float
+    """As a share of `none`'s."""
+    auc: float
+
+
 class Profile(Struct, omit_defaults=True):
     measured: bool
     device: str
     total_bytes: int
     """Weights and optimizer state of all tables over all ranks."""
+    bytes_with_none: int
     table_optimizer: TableOptimizer
     batch_size: int
     tables: dict[str, TableFigures]
@@ -106,24 +121,42 @@ class Profile(Struct, omit_defaults=True):
     """The memory that a rank's peak must stay within."""
     activated: Activated | None = None
     concentration: Concentration | None = None
+    trade: list[TradePoint] | None = None
 
     @classmethod
-    def of(cls, schema: Schema, widths: dict[str, int], train: TrainConfig, device: str) -> Self:
+    def of(cls, schema: Schema, method: Method, train: TrainConfig, device: str) -> Self:
         """What follows from the tables' sizes alone, and is the same before and after training."""
         places, optimizer = RowLayout.of(schema.total_rows).places, train.table_optimizer
-        tables = {
-            name: TableFigures(places, width, *row_bytes(places, [width], optimizer))
-            for name, width in widths.items()
-        }
+        widths, tables = method.table_widths, {}
+        for name, width in widths.items():
+            rows = table_rows(name, places, method.ways)
+            tables[name] = TableFigures(rows, width, *row_bytes(rows, [width], optimizer))
+        if method.ways:  # a byte for each place and for each row says who holds it
+            tables["main"].weights += table_rows("main", places, SET_PLACES)
+            tables["main"].optimizer += tables["main"].rows
         fields = {
-            name: FieldFigures([], rows, *row_bytes(rows, widths.values(), optimizer))
+            name: FieldFigures([], rows, 0, 0, table_bytes(rows, widths["main"], optimizer))
             for name, rows in schema.tables.items()
         }
         for field in schema.fields:
             fields[field.table].fields.append(field.name)
-        total, batch = sum(row_bytes(places, widths.values(), optimizer)), train.batch_size
+        total, batch = all_bytes(places, widths, optimizer, method.ways), train.batch_size
         assert batch is not None
-        return cls(False, device, total, optimizer, batch, tables, fields, [], Traffic(0))
+        plain = table_bytes(places, widths["main"], optimizer)
+        profile = cls(False, device, total, plain, optimizer, batch, tables, fields, [], Traffic(0))
+        profile.share_out(None)
+        return profile
+
+    def share_out(self, main_rows: Sequence[float] | None) -> None:
+        """Give each field its part of the tables: with so many main rows, or one for each id."""
+        for at, field in enumerate(self.fields.values()):
+            field.main_rows = None if main_rows is None else round(main_rows[at])
+            rows = {"main": field.rows if main_rows is None else field.main_rows, "aux": field.rows}
+            parts = (
+                row_bytes(rows[name] or 0, [table.width], self.table_optimizer)
+                for name, table in self.tables.items()
+            )
+            field.weights, field.optimizer = map(sum, zip(*parts, strict=True))
 
 
 def row_bytes(rows: int, widths: Collection[int], optimizer: TableOptimizer) -> tuple[int, int]:
@@ -134,8 +167,10 @@ def row_bytes(rows: int, widths: Collection[int], optimizer: TableOptimizer) -> 
 
 MOST_LINES = 40
 FORMATS: dict[str, Callable[[Any], str]] = {
-    **dict.fromkeys(["rows", "width"], "{:,}".format),
-    **dict.fromkeys(["weights", "optimizer", "dense", "buffers", "runtime"], size_text),
+    **dict.fromkeys(["rows", "main_rows", "width"], "{:,}".format),
+    **dict.fromkeys(
+        ["weights", "optimizer", "with_none", "dense", "buffers", "runtime"], size_text
+    ),
     **dict.fromkeys(["peak", "host_peak"], size_text),
     "selected": "{:.0%}".format,
     **dict.fromkeys(["rows_per_step", "touched_rows", "untouched_rows"], "{:,.0f}".format),
@@ -171,10 +206,9 @@ def _findings(profile: Profile) -> dict[str, str]:
         f"{size_text(profile.total_bytes)} of weights and {profile.table_optimizer} state, on "
         f"{len(profile.ranks)} {profile.device} rank(s)"
     )
-    if aux := profile.tables.get("aux"):
-        main = profile.tables["main"]
-        added = (aux.weights + aux.optimizer) / (main.weights + main.optimizer)
-        total += f". The auxiliary table adds {added:.1%} to the main one"
+    if "aux" in profile.tables:
+        share = profile.total_bytes / profile.bytes_with_none
+        total += f": {share:.1%} of the {size_text(profile.bytes_with_none)} of the method none"
     lines = {"Measured" if profile.measured else "Estimated": f"{total}."}
     if profile.verdict:
         lines["Fits"] = f"{'Yes' if profile.fits else 'No'}. {profile.verdict}"
@@ -190,6 +224,12 @@ def _findings(profile: Profile) -> dict[str, str]:
             f"The most used 1% of the main rows take {spread.top_1_percent:.1%} of the lookups, "
             f"and {spread.rows_for_90_percent:,} rows take 90%, in {spread.sampled_rows:,} "
             "training rows."
+        )
+    if profile.trade:
+        points = ", ".join(f"{one.auc:.4f} in {one.memory:.0%}" for one in profile.trade)
+        lines["Trade"] = (
+            f"If only the most used ids kept their main rows, the validation AUC would be {points} "
+            "of none's memory. A run with --model.memory adapts to its rows, and loses less."
         )
     return lines
 

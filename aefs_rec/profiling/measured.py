@@ -2,38 +2,52 @@
 
 import logging
 from collections.abc import Collection
+from copy import copy
 from pathlib import Path
 
 import msgspec
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
+from aefs_rec.distributed.planner import all_bytes
+from aefs_rec.embedding.layout import SET_PLACES, table_rows
 from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block, occurrences
 from aefs_rec.metrics import sample
-from aefs_rec.profiling.figures import Activated, Concentration, Profile, RankFigures, Traffic
-from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.profiling.figures import (
+    Activated,
+    Concentration,
+    Profile,
+    RankFigures,
+    TradePoint,
+    Traffic,
+)
+from aefs_rec.serving.scorer import SCORING_ROWS, RowSource, Scorer
+from aefs_rec.training.main_rows import most_used
 from aefs_rec.training.progress import Footprint
 from aefs_rec.training.saved_model import SavedModel
 
 logger = logging.getLogger(__name__)
-CURVE_POINTS = 48
+CURVE_POINTS, TRADE_POINTS = 48, 6
 
 
 def profile_run(run: Path, backbones: Collection[str] = ()) -> Profile:
     model = SavedModel(run, backbones)
     metrics, schema, train = model.folder.metrics(), model.schema, model.config.train
     widths, cost = model.method.table_widths, metrics["cost"]
-    profile = Profile.of(schema, widths, train, metrics["device"])
+    profile = Profile.of(schema, model.method, train, metrics["device"])
     tables, fields = profile.tables, profile.fields
+    if model.method.ways:
+        profile.share_out(_changed_by_field(model, "wide").tolist())
     for name, table in tables.items():
-        touched = np.zeros(len(fields), np.int64)
-        for places, _ in model.changed_rows(name, fields):
-            ids = model.layouts[name].id_of(places)
-            touched += np.bincount(model.table_of(ids), minlength=len(fields))
+        touched = _changed_by_field(model, name)
         table.touched_rows = int(touched.sum())
-        table.untouched_rows = schema.total_rows - table.touched_rows
+        table.untouched_rows = min(schema.total_rows, table.rows) - table.touched_rows
         if name == "main":
             for field, count in zip(fields.values(), touched.tolist(), strict=True):
-                field.touched_rows, field.untouched_rows = count, field.rows - count
+                held = field.rows if field.main_rows is None else field.main_rows
+                field.touched_rows, field.untouched_rows = count, held - count
     for field in fields.values():
         field.selected = float(np.mean([metrics["selection"]["rates"][n] for n in field.fields]))
 
@@ -51,28 +65,61 @@ def profile_run(run: Path, backbones: Collection[str] = ()) -> Profile:
     )
     profile.total_bytes = sum(rank.weights + rank.optimizer for rank in profile.ranks)
     profile.measured, profile.traffic = True, Traffic(cost["bytes_per_step"])
-    profile.concentration = _concentration(model)
-    return profile
-
-
-def _concentration(model: SavedModel) -> Concentration | None:
     try:
         blocks = sample(model.data.batches("train", SCORING_ROWS))
     except UserError as error:
         logger.warning("Without the run's data, the lookups cannot be counted. %s", error)
-        return None
-    scorer, first_rows, ids = model.scorer(blocks, ["aux"]), np.array(model.schema.first_rows), []
+        return profile
+    profile.concentration = _concentration(model, blocks)
+    if model.config.model.earns_rows:
+        profile.trade = _trade(model, blocks, profile)
+    return profile
+
+
+def _changed_by_field(model: SavedModel, name: str) -> NDArray[np.int64]:
+    counts = np.zeros(len(model.schema.tables), np.int64)
+    for places, _ in model.changed_rows(name, model.schema.tables):
+        ids = model.layouts[name].id_of(places)
+        counts += np.bincount(model.table_of(ids), minlength=len(counts))
+    return counts
+
+
+def _trade(model: SavedModel, blocks: list[Block], profile: Profile) -> list[TradePoint]:
+    """Halves the main table again and again. `blocks` are training rows, which rank the ids."""
+    valid = sample(model.data.batches("valid", SCORING_ROWS))
+    scorer, method = model.scorer([*blocks, *valid]), copy(model.method)
+    wide = scorer.tables.get("wide", lambda ids: torch.ones(len(ids), 1))
+    ranked = most_used(model.schema, blocks)
+    ranked = ranked[wide(ranked)[:, 0].numpy() > 0]
+    places, points = profile.tables["aux"].rows, list[TradePoint]()
+
+    def only(kept: NDArray[np.int64], table: RowSource) -> RowSource:
+        return lambda ids: table(ids) * torch.from_numpy(np.isin(ids, kept))[:, None]
+
+    ways, size, fewer = method.ways or SET_PLACES, profile.total_bytes, scorer
+    while len(points) < TRADE_POINTS and (auc := fewer.evaluate(valid)[0].auc) is not None:
+        rows = min(table_rows("main", places, ways), places)
+        points.append(TradePoint(rows, size / profile.bytes_with_none, auc))
+        if not (ways := ways // 2):
+            break
+        method.ways, kept = ways, ranked[: table_rows("main", places, ways)]
+        size = all_bytes(places, method.table_widths, profile.table_optimizer, ways)
+        tables = {"main": only(kept, scorer.tables["main"]), "wide": only(kept, wide)}
+        fewer = Scorer(model.schema, method, {**scorer.tables, **tables})
+    return points
+
+
+def _concentration(model: SavedModel, blocks: list[Block]) -> Concentration | None:
+    scorer, ids = model.scorer(blocks, main=False), []
     for block in blocks:
-        mask, singles = scorer.select(block).choice.mask, block.ids.shape[1]
-        chosen = np.ones((len(block), len(first_rows)), bool) if mask is None else mask.numpy()
-        lengths = block.list_lengths.ravel()
-        in_lists = block.list_ids + np.tile(first_rows[singles:], len(block)).repeat(lengths)
-        ids.append((block.ids + first_rows[:singles])[chosen[:, :singles]])
-        ids.append(in_lists[chosen[:, singles:].ravel().repeat(lengths)])
+        mask, (own, slots, _) = scorer.select(block).choice.mask, occurrences(model.schema, block)
+        own = own if mask is None else own[mask.numpy().ravel()[slots]]
+        ids.append(own[scorer.tables["wide"](own)[:, 0].numpy() > 0] if model.method.ways else own)
     counts = np.unique(np.concatenate(ids), return_counts=True)[1]
     if not len(counts):
         return None
-    shares, total = np.sort(counts)[::-1].cumsum() / counts.sum(), model.schema.total_rows
+    shares = np.sort(counts)[::-1].cumsum() / counts.sum()
+    total = table_rows("main", model.schema.total_rows, model.method.ways)
 
     def share_of(rows: int) -> float:
         return float(shares[min(rows, len(shares)) - 1])

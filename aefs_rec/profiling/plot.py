@@ -29,13 +29,16 @@ def plot(profile: Profile, path: Path) -> None:
     with rc_context(
         {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     ):
-        figure = Figure((15, 4.8), layout="constrained")
-        by_field, by_rank, last = figure.subplots(1, 3)
+        panels = 4 if profile.trade else 3
+        figure = Figure((5 * panels, 4.8), layout="constrained")
+        by_field, by_rank, last, *trade = figure.subplots(1, panels)
         kind = "Measured" if profile.measured else "Estimated"
         figure.suptitle(f"{kind}: {size_text(profile.total_bytes)} of tables and optimizer state")
         _fields(by_field, profile)
         _ranks(by_rank, profile)
         (_concentration if profile.concentration else _traffic)(last, profile)
+        for axes in trade:
+            _trade(axes, profile)
         try:
             with replacing(path) as new:
                 figure.savefig(new, dpi=100)
@@ -67,6 +70,9 @@ def _fields(axes: Axes, profile: Profile) -> None:
         "optimizer": [one.optimizer for one in fields],
     }
     _stack(axes, parts, horizontal=True)
+    if "aux" in profile.tables:
+        plain = [one.with_none for one in fields]
+        axes.barh(range(len(names)), plain, 0.8, fill=False, linewidth=0.6, label="method none")
     axes.set_yticks(range(len(names)), [name[:24] for name in names])
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.invert_yaxis()
@@ -96,6 +102,15 @@ def _concentration(axes: Axes, profile: Profile) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
     axes.set(xlabel="main rows, the most used first", ylim=(0, 1.02), title="Share of the lookups")
+
+
+def _trade(axes: Axes, profile: Profile) -> None:
+    points = [(one.memory, one.auc) for one in profile.trade or ()]
+    axes.plot(*zip(*points, strict=True), "o-", color=COLOURS["weights"])
+    axes.annotate("as trained", points[0], (0, -14), textcoords="offset points", ha="right")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    axes.set(xlabel="memory, of none's", title="Validation AUC with fewer main rows, not retrained")
 
 
 def _traffic(axes: Axes, profile: Profile) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from aefs_rec.backbones import build_backbone
 from aefs_rec.backbones.layers import BatchNorm, Shape, xavier_linear
 from aefs_rec.config.model import ModelConfig
+from aefs_rec.embedding.layout import ways_for
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
 from aefs_rec.features.schema import Schema
@@ -33,6 +34,7 @@ class Adaptive(Static):
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
+        self.ways = ways_for(config.wide_share)
         output = xavier_linear(HIDDEN, len(schema))
         nn.init.zeros_(output.weight)
         self.controller = nn.Sequential(

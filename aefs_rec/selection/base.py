@@ -89,6 +89,8 @@ class Method(nn.Module):
         self.autocast = False
         """Whether the backbone multiplies in bfloat16."""
         self.table_widths = {"main": config.dim} | ({"aux": config.aux_dim} if aux else {})
+        self.ways: int | None = None
+        """If ids must earn their main rows: how many there are for each set of places."""
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
         shape = Shape(len(schema), widths, schema.scaled_for)
         self.backbone = build_backbone(config.backbone, shape, config)

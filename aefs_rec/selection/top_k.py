@@ -23,6 +23,7 @@ class TopK(nn.Module):
     """
 
     pins: Tensor
+    lowest: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__()
@@ -41,12 +42,21 @@ class TopK(nn.Module):
         pins = [math.inf if name in pinned else 0.0 for name in schema.names]
         self._has_pins = bool(pinned)
         self.register_buffer("pins", torch.tensor(pins), persistent=False)
+        # They all differ, since ties take longer.
+        self.register_buffer("lowest", -1e6 - torch.arange(len(schema)), persistent=False)
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
-        return self.best(worth)
+        if batch.has_wide is not None and batch.list_lengths.shape[1]:  # a list costs many rows
+            worth = worth - self._ids(batch).clamp(min=1).log()
+        return self.best(worth, batch.has_wide)
 
-    def best(self, worth: Tensor) -> Tensor:
+    def best(self, worth: Tensor, allowed: Tensor | None = None) -> Tensor:
         worth = self._pinned(worth)
+        if allowed is not None:
+            return self._top(worth.where(allowed, self.lowest)) & allowed
+        return self._top(worth)
+
+    def _top(self, worth: Tensor) -> Tensor:
         if torch.compiler.is_exporting():  # ONNX's TopK also gives ties to the earlier field
             return torch.zeros_like(worth).scatter(1, worth.topk(self.k).indices, 1.0) > 0
         if worth.is_cpu:  # NumPy's vectorised sort takes a quarter of the time of topk
@@ -59,6 +69,10 @@ class TopK(nn.Module):
 
     def calibrate(self, worth: Tensor, batch: Batch, rate: float) -> None:
         """Move whatever scoring relies on towards this training batch. All ranks call it."""
+
+    def _ids(self, batch: Batch) -> Tensor:
+        single_fields = len(self.pins) - batch.list_lengths.shape[1]
+        return F.pad(batch.list_lengths, (single_fields, 0), value=1)
 
     def _pinned(self, worth: Tensor) -> Tensor:
         return worth + self.pins if self._has_pins else worth
@@ -95,13 +109,9 @@ class Budget(TopK):
         total, samples = sum_over_ranks(torch.stack([price, torch.ones_like(price)]) * len(batch))
         self.price.lerp_(total / samples, rate)
 
-    def _ids(self, batch: Batch) -> Tensor:
-        single_fields = len(self.pins) - batch.list_lengths.shape[1]
-        return F.pad(batch.list_lengths, (single_fields, 0), value=1)
-
     def _priority(self, worth: Tensor, batch: Batch) -> Tensor:
         cost = self._ids(batch).clamp(min=1) * self.rows_per_id
-        return self._pinned(worth - cost.log()).where(self.best(worth), self.never)
+        return self._pinned(worth - cost.log()).where(self.best(worth, batch.has_wide), self.never)
 
     def _cutoff(self, priority: Tensor, batch: Batch) -> Tensor:
         """The highest priority that the budget refuses. Pins stay above it."""

@@ -20,11 +20,11 @@ from aefs_rec.metrics import UsualUnknown
 from aefs_rec.storage import sha256, write_json
 
 T = TypeVar("T")
-VERSION = 2
+VERSION = 3
 MANIFEST, DESCRIPTION, DENSE = "bundle.json", "model.json", "dense.safetensors"
 ENCODER = ("encoder.json", "vocabularies.parquet")
 ONNX, SHORTLIST = "model.onnx", "shortlist.safetensors"
-TABLES = {"main": "main.safetensors", "aux": "aux.safetensors"}
+TABLES = {name: f"{name}.safetensors" for name in ("main", "aux", "wide")}
 MODEL_FILES = {MANIFEST, DESCRIPTION, DENSE, *ENCODER, *TABLES.values()}
 
 

@@ -77,12 +77,24 @@ class Checkpoint:
             if (shape := self.shape(name)) != (wanted := tuple(tensor.size())):
                 raise UserError(f"Cannot load {self.path}: {name} is {shape}, not {wanted}")
             first, own = local_rows(tensor)
-            for piece in self.pieces(name):
-                start, stop = _span(piece)
-                low, high = max(start, first), min(stop, first + len(own))
-                if low < high:
-                    rows = self.rows(name, piece)[low - start : high - start]
-                    own[low - first : high - first].copy_(rows)
+            for start, rows in self._parts(name, range(first, first + len(own))):
+                own[start - first :][: len(rows)].copy_(rows)
+
+    def rows_of(self, name: str, span: range) -> Tensor:
+        parts = [rows for _, rows in self._parts(name, span)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _parts(self, name: str, span: range) -> Iterator[tuple[int, Tensor]]:
+        """The rows that each piece has of a span, and the number of the first."""
+        for piece in self.pieces(name):
+            start, stop = _span(piece)
+            low, high = max(start, span.start), min(stop, span.stop)
+            if low < high:
+                yield low, self.rows(name, piece)[low - start : high - start]
+
+    def holds(self, name: str) -> bool:
+        with self._loading():
+            return name in self._index.state_dict_metadata
 
     def shape(self, name: str) -> tuple[int, ...]:
         with self._loading():

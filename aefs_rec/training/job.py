@@ -15,17 +15,18 @@ from msgspec.structs import replace
 
 from aefs_rec.config.data import DataConfig
 from aefs_rec.config.run import Config
-from aefs_rec.config.training import TrainConfig
 from aefs_rec.data.history import History
 from aefs_rec.data.prepare import cache_folder, prepare
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.distributed.world import World, join_world
+from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.training.evaluate import ShardedScorer
 from aefs_rec.training.lineage import Start, add_lineage
+from aefs_rec.training.main_rows import with_share
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.recipe import CHOSEN, adapt, filled, resolve
 from aefs_rec.training.run_folder import RunFolder
@@ -202,17 +203,23 @@ def _new_folder() -> str:
 def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Config:
     """`resolve`, but a run that is in `out` keeps what it chose, on whatever ranks it resumes."""
     if stored := world.on_first(lambda: _stored_settings(out, config)):
-        config = filled(config, {key: getattr(stored, key) for key in CHOSEN})
-        if stored.metric is None and config.train.metric == "logloss":  # as runs of 0.1.0 stop
+        config = filled(config, {key: getattr(stored.train, key) for key in CHOSEN})
+        if config.model.wide_share is None:
+            config = config.updated({"model": {"wide_share": stored.model.wide_share}})
+        if (
+            stored.train.metric is None and config.train.metric == "logloss"
+        ):  # as runs of 0.1.0 stop
             config = config.updated({"train": {"metric": None}})
     if "valid" in data.reused:  # Nothing would tell when a later pass begins to overfit.
         config = config.updated({"train": {"epochs": 1, "validations_per_epoch": 1}})
+    if config.model.wide_share is not None:
+        config = with_share(config, RowLayout.of(data.schema.total_rows).places)
     return resolve(config, data.rows["train"], world.device, world.size)
 
 
-def _stored_settings(out: Path, config: Config) -> TrainConfig | None:
+def _stored_settings(out: Path, config: Config) -> Config | None:
     run = RunFolder(out, config.model.backbones)
     for folder in (run, RunFolder(run.search, run.backbones)):
         with suppress(UserError):  # it is no run, or the folder will say what is wrong with it
-            return folder.config().train
+            return folder.config()
     return None

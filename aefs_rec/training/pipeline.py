@@ -17,6 +17,7 @@ from torch import Tensor
 from aefs_rec.backbones import is_capturable
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import Precision
+from aefs_rec.distributed.admission import is_review
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer
 from aefs_rec.distributed.store import TrainerStore
 from aefs_rec.distributed.world import World
@@ -79,7 +80,8 @@ class Pipeline:
         self._late = on_device and train.table_optimizer != "adam"
         self.method = build_method(schema, config.model, train.seed).to(device)
         self.method.autocast = train.precision == "bfloat16"
-        self.tables = TrainerStore(schema.total_rows, self.method.table_widths, train, world)
+        widths, ways = self.method.table_widths, self.method.ways
+        self.tables = TrainerStore(schema.total_rows, widths, train, world, ways)
         self.optimizer = DenseOptimizer(self.method.trained_weights(), train, world)
         self.phases = Phases()
         self.model = Model(self.method, self.tables, self.phases)
@@ -192,7 +194,9 @@ class Pipeline:
             source = torch.default_generator if self.world.device.type == "cpu" else torch
             source.manual_seed(hash((clock.seed, clock.step, self.world.rank)))
         statistics = torch.cat([buffer.view(-1) for buffer in method.statistics])
-        step = partial(self._step, following=following, stop=stop)
+        reviews = method.ways is not None and is_review(clock.step + 1)
+        # A selection that is made early could ask for a row that the review takes away.
+        step = partial(self._step, following=None if reviews else following, stop=stop)
         with tensor_cores(self.config.train.precision):
             if self._replay is None or method.phase is None or self.phases.traced:
                 figures = step(loaded.batch)
@@ -202,6 +206,8 @@ class Pipeline:
                 figures = self._replay(step, loaded.batch, stop, method.phase, settings)
         method.clock = replace(clock, step=clock.step + 1)
         self._update.average(clock.step)
+        if reviews:
+            self._update.review()
         figures = replace(figures, values=figures.values.to("cpu", non_blocking=True, copy=True))
         arrived = torch.get_device_module(self.world.device).Event()
         arrived.record()

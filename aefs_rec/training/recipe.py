@@ -5,6 +5,7 @@ nearly certain, logits end far from zero and a high rate pays. Where they are mo
 clicks are, the same rate memorises the noise. The probe measures which of the two holds.
 """
 
+import dataclasses
 import logging
 import math
 from contextlib import closing
@@ -12,15 +13,18 @@ from itertools import islice
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import PLAIN_TABLE_RATE, TrainConfig
 from aefs_rec.data.prepared import Prepared
-from aefs_rec.distributed.planner import plan_tables
 from aefs_rec.distributed.world import World
+from aefs_rec.embedding.layout import RowLayout
+from aefs_rec.features.block import Block
+from aefs_rec.features.schema import Schema
 from aefs_rec.metrics import entropy
-from aefs_rec.selection import build_method
+from aefs_rec.training import main_rows
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.trainer import training_blocks
 
@@ -45,9 +49,12 @@ ROWS_PER_RANK = {"cpu": 2048, "gpu": 8192}
 PROBE_STEPS = (20, 100)
 """Fewer than the first measure nothing. The second bounds the probe's cost on any data."""
 PROBE_WIDTH, PROBE_RATE = 4, 0.15
+PROBE_TABLE_ROWS = 2**16
+"""Larger tables are folded into this many rows, so that the probe fits wherever it runs."""
 TABLE_RATES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4)
 """Far enough apart that rounding, which differs between ranks and devices, does not choose."""
 # These were fitted to validation rows: see docs/tuning.md.
+OCCURRENCES = 48
 RATE_PER_SIGNAL, SHRINKAGE, RATE_DECAY = 0.28, 0.45, 0.7
 
 
@@ -86,8 +93,11 @@ def adapt(config: Config, data: Prepared, world: World) -> Config:
     train = config.train
     recipe: dict[str, Any] = {"metric": "logloss" if train.warm_start else "auc"}
     is_open = train.table_learning_rate is None and train.table_optimizer == "rowwise-adagrad"
-    explained = probe(config, data, world) if is_open and not train.warm_start else None
-    if explained is None:
+    finds_share = main_rows.is_open(config, data)
+    probes = (is_open or finds_share) and not train.warm_start
+    explained = probe(config, data, world) if probes else None
+    config = size_main_table(config, data, world, explained if finds_share else None)
+    if explained is None or not is_open:
         return filled(config, recipe | {"table_learning_rate": PLAIN_TABLE_RATE})
     config = filled(config, recipe | recipe_for(explained, data.positive_rate))
     logger.info(
@@ -99,6 +109,23 @@ def adapt(config: Config, data: Prepared, world: World) -> Config:
         config.train.rate_decay,
     )
     return config
+
+
+def size_main_table(
+    config: Config, data: Prepared, world: World, explained: float | None, ids: int | None = None
+) -> Config:
+    """The more that a label tells, the fewer occurrences an id needs to train a main row."""
+    places, frequent = RowLayout.of(ids or data.schema.total_rows).places, None
+    if explained is not None:
+        rate = recipe_for(explained, data.positive_rate)["table_learning_rate"]
+        least = OCCURRENCES * PLAIN_TABLE_RATE / rate
+        frequent = world.on_first(lambda: main_rows.frequent_ids(data, least).sum())
+    sized = main_rows.with_share(config, places, frequent)
+    if sized.model.wide_share != config.model.wide_share:
+        logger.info(
+            "Main rows for a share of the ids: --model.wide-share %s", sized.model.wide_share
+        )
+    return sized
 
 
 def filled(config: Config, recipe: dict[str, Any]) -> Config:
@@ -125,27 +152,31 @@ def probe(config: Config, data: Prepared, world: World) -> float | None:
     It is measured on training rows, each before the model learns from it. The model, its seed and
     its batches are always the same, so all methods and seeds get one recipe on any ranks.
     """
-    rows, train = data.rows["train"], config.train
+    rows = data.rows["train"]
     batch_size = _batch_size(rows, BATCH_SIZES[1])
     steps = min(rows // batch_size // 3, PROBE_STEPS[1])
     if steps < PROBE_STEPS[0]:
         return None
-    # Tables that will not fit are refused before the probe's smaller ones fill the memory.
-    widths = build_method(data.schema, config.model, train.seed).table_widths
-    plan_tables(data.schema.total_rows, widths, train, world)
     small = Config(
         model=ModelConfig(method="none", dim=min(config.model.dim, PROBE_WIDTH)),
         train=TrainConfig(
             batch_size=batch_size,
             table_learning_rate=PROBE_RATE,
-            table_memory=train.table_memory,
             precision="float32",
             cuda_graph=False,
         ),
     )
-    with closing(Pipeline(data.schema, small, world)) as pipeline:
+    schema = Schema(
+        tuple(replace(f, rows=min(f.rows, PROBE_TABLE_ROWS)) for f in data.schema.fields)
+    )
+    with closing(Pipeline(schema, small, world)) as pipeline:
         pipeline.method.start_from(data.positive_rate)
-        last = list(pipeline.train(islice(training_blocks(data, pipeline, 0), steps)))
+        last = list(pipeline.train(map(_folded, islice(training_blocks(data, pipeline, 0), steps))))
     last = last[steps * 2 // 3 :]
     loss = sum(step.loss for step in last) / sum(step.samples for step in last)
     return max(1 - loss / entropy(data.positive_rate), 0.0)
+
+
+def _folded(block: Block) -> Block:
+    ids, list_ids = block.ids % PROBE_TABLE_ROWS, block.list_ids % PROBE_TABLE_ROWS
+    return dataclasses.replace(block, ids=ids, list_ids=list_ids)

@@ -25,7 +25,7 @@ from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
 from aefs_rec.training.checkpoint import Checkpoint, Identity, saved_steps
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAY_CHANGE = {
     "epochs",
     "max_steps",

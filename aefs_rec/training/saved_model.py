@@ -9,10 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from aefs_rec.data.prepared import FieldSubset, Prepared
-from aefs_rec.distributed.planner import TABLE
 from aefs_rec.distributed.store import BLOCK_ROWS
 from aefs_rec.embedding.host_lookup import HostBatcher
-from aefs_rec.embedding.layout import RowLayout, initial_rows
+from aefs_rec.embedding.layout import InitialRows, RowLayout, initial_rows
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.selection import build_method
@@ -20,6 +19,7 @@ from aefs_rec.serving.bundle import TableLayout
 from aefs_rec.serving.scorer import RowSource, Scorer
 from aefs_rec.training.job import data_of_run
 from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.stored_tables import StoredTable, weights_key
 
 Ids = NDArray[np.int64]
 
@@ -32,7 +32,9 @@ class SavedModel:
         self.method = build_method(self.schema, self.config.model, self.config.train.seed)
         self._stored.read(self.method.state_dict(), "dense.")
         layout = RowLayout.of(self.schema.total_rows)
-        initial = initial_rows(layout, self.method.table_widths, self.config.train)
+        ways = self.method.ways
+        initial = initial_rows(layout, self.method.table_widths, self.config.train, ways)
+        initial |= {"wide": InitialRows(0, 1, 0.0)} if ways else {}
         self.layouts = {
             name: TableLayout(layout.places, layout.stride, rows) for name, rows in initial.items()
         }
@@ -60,30 +62,34 @@ class SavedModel:
         """The places, ascending, and the values of these fields' rows that training changed."""
         layout = self.layouts[name]
         wanted = np.array([*(table in tables for table in self.schema.tables), False])
-        for first, rows in self._pieces(name):
-            ids = layout.ids_at(first, len(rows))
+        for places, rows in self._blocks(name):
+            ids = layout.id_of(places)
             changed = (rows != layout.initial(ids)).any(1) & wanted[self.table_of(ids)]
-            yield first + np.flatnonzero(changed), rows[changed]
+            yield places[changed], rows[changed]
 
-    def scorer(self, blocks: Sequence[Block], tables: Collection[str] = ("main", "aux")) -> Scorer:
-        """The trained model, with the rows of these blocks alone."""
+    def scorer(self, blocks: Sequence[Block], main: bool = True) -> Scorer:
+        """The trained model, with the rows of these blocks alone. Without `main`, to select."""
         batcher = HostBatcher(self.schema)
         ids = np.unique(np.concatenate([batcher.lookup(block).ids for block in blocks]))
-        rows = {name: self._rows_of(name, ids) for name in self.layouts if name in tables}
+        rows = {name: self._rows_of(name, ids) for name in self.layouts if main or name != "main"}
         return Scorer(self.schema, self.method, rows)
 
     def _rows_of(self, name: str, ids: Ids) -> RowSource:
         layout = self.layouts[name]
         places = np.sort(layout.place_of(ids))
-        picked = np.empty((len(ids), layout.initial.width), np.float32)
-        for first, rows in self._pieces(name):
-            start, stop = places.searchsorted([first, first + len(rows)])
-            picked[start:stop] = rows[places[start:stop] - first]
+        picked = np.zeros((len(ids), layout.initial.width), np.float32)
+        for stored, rows in self._blocks(name):
+            start, stop = places.searchsorted([stored[0], stored[-1] + 1])
+            at = stored.searchsorted(places[start:stop])
+            picked[start:stop] = rows[at] * (stored[at] == places[start:stop])[:, None]
         return lambda some: torch.from_numpy(picked[places.searchsorted(layout.place_of(some))])
 
-    def _pieces(self, name: str) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        key, width = f"tables.{name}.embedding_bags.{TABLE}.weight", self.method.table_widths[name]
-        for piece in self._stored.pieces(key):
-            rows = self._stored.rows(key, piece).numpy()
+    def _blocks(self, name: str) -> Iterator[tuple[Ids, NDArray[np.float32]]]:
+        table, width = (
+            StoredTable(self._stored, weights_key(name)),
+            self.layouts[name].initial.width,
+        )
+        for places, rows in map(table.read, table.blocks):
             for start in range(0, len(rows), BLOCK_ROWS):
-                yield piece.offsets[0] + start, rows[start : start + BLOCK_ROWS, :width]
+                part = slice(start, start + BLOCK_ROWS)
+                yield places[part], rows.numpy()[part, :width]

@@ -15,6 +15,7 @@ from aefs_rec.config.training import TrainConfig
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.diagnosis.closing import closing_figures
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer
+from aefs_rec.distributed.planner import table_bytes
 from aefs_rec.distributed.process import TERMINATED, on_sigterm
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import Vectors
@@ -271,6 +272,8 @@ class Trainer:
         assert progress.best is not None and self.settings.batch_size is not None
         losses = [(one.step, one.train_logloss) for one in progress.validations]
         diverged = divergence_warnings(losses, self.settings.batch_size, self.data.positive_rate)
+        memory, main = measure_footprints(pipeline), pipeline.tables.widths["main"]
+        plain = table_bytes(pipeline.tables.layout.places, main, self.settings.table_optimizer)
         return {
             "warnings": diverged + quality_warnings(test),
             "world_size": pipeline.world.size,
@@ -290,8 +293,9 @@ class Trainer:
                 "main_rows_per_step": progress.main_rows / progress.step,
                 "all_rows_per_step": progress.all_rows / progress.step,
                 "bytes_per_step": progress.bytes_sent / progress.step,
+                "table_memory": sum(one.weights + one.optimizer for one in memory) / plain,
             },
-            "memory": measure_footprints(pipeline),
+            "memory": memory,
             "selection": selection,
             "validations": progress.validations,
             **closing_figures(ShardedScorer(pipeline).score, self.data, selection),

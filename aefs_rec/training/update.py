@@ -18,7 +18,7 @@ from torch import Tensor
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.dense_optimizer import DenseOptimizer, take_gradient
-from aefs_rec.distributed.store import Fetch, TableStore
+from aefs_rec.distributed.store import Fetch, TrainerStore
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.model import Model, Phases, Selected
 from aefs_rec.selection.base import summed_log_loss
@@ -74,7 +74,7 @@ class Update:
     def __init__(
         self,
         model: Model[Fetch],
-        store: TableStore,
+        store: TrainerStore,
         optimizer: DenseOptimizer,
         config: TrainConfig,
         phases: Phases,
@@ -104,6 +104,10 @@ class Update:
         """Apart from the rest of a step, since its rate changes at each and a graph's could not."""
         with self._phase("dense update"):
             self._optimizer.average(step, self._halted)
+
+    def review(self) -> None:
+        with self._phase("table update"):
+            self._store.review(self._halted)
 
     def __call__(self, selected: Selected[Fetch], main: Fetch, sent: int, stop: bool) -> Figures:
         """`sent` is the router's count of bytes before the step."""

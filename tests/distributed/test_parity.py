@@ -1,5 +1,6 @@
 """The sharded, selective step against plain PyTorch, and against itself on other ranks."""
 
+from collections import defaultdict
 from contextlib import closing
 from itertools import product
 from types import SimpleNamespace
@@ -75,13 +76,45 @@ def train_and_watch(world, config, blocks, masks=None):
         )  # fmt: skip
 
 
-def train_in_plain_pytorch(start, settings, blocks, masks):
+class PlainAdmission:
+    """Which ids hold a main row, one id at a time."""
+
+    def __init__(self, ways):
+        self.ways, self.fades, self.admitted, self.dropped = ways, {}, 0, 0
+        layout, self.sets = RowLayout.of(LONG.total_rows), defaultdict(list)
+        for one in range(LONG.total_rows):
+            self.sets[one * layout.stride % layout.places // 256].append(one)
+
+    def held(self):
+        return torch.tensor([[one in self.fades] for one in range(LONG.total_rows)])
+
+    def review(self, merit, main, squares):
+        for ids in self.sets.values():
+            best = sorted(ids, key=lambda one: -merit[one] * (1.5 if one in self.fades else 1))
+            best, holders = best[: self.ways], [one for one in ids if one in self.fades]
+            for one in holders:
+                self.fades[one] = 0 if one in best else self.fades[one] + 1
+                main[one] *= [1, 2 / 3, 1 / 2, 0][self.fades[one]]
+                if self.fades[one] == 3:
+                    del self.fades[one]
+                    squares[one], self.dropped = 0, self.dropped + 1
+            free = self.ways - sum(one in self.fades for one in ids)
+            for one in [one for one in best if one not in holders and merit[one] > 0][:free]:
+                self.fades[one], self.admitted = 0, self.admitted + 1
+
+
+def train_in_plain_pytorch(start, settings, blocks, masks, admission=None):
     state = {name: value.clone().requires_grad_() for name, value in start.items()}
     dense = [value for name, value in state.items() if name.startswith("backbone")]
     adam = torch.optim.Adam(dense, lr=settings.learning_rate)
     squares, losses, steps, earlier = {"main": 0, "aux": 0}, [], [], start["aux"]
-    for block, mask in zip(blocks, masks, strict=True):
-        main = full_lookup(LONG, block, state["main"]) * mask[:, :, None]
+    for number, (block, mask) in enumerate(zip(blocks, masks, strict=True), 1):
+        held = admission.held() if admission else 1
+        main = full_lookup(LONG, block, state["main"] * held) * mask[:, :, None]
+        if admission:  # each sample gets its k fields, of those that have a main row
+            has_wide = full_lookup(LONG, block, held.float())[:, :, 0] != 0
+            assert not (mask & ~has_wide).any()
+            assert mask.sum(1).equal(has_wide.sum(1).clamp(max=len(LONG) // 2))
         hidden = state["backbone.first.bias"]
         now = state["aux"].detach().clone()
         lag = earlier - now if settings.pipeline == "stale" else 0
@@ -108,6 +141,8 @@ def train_in_plain_pytorch(start, settings, blocks, masks):
                 squares[name] = squares[name] + square
                 step = gradient / (squares[name].sqrt() + settings.table_eps)
             state[name].data -= settings.table_learning_rate * step
+        if admission and number in (*range(1, 9), 10, 12, 14, 16, 20):
+            admission.review(squares["aux"].flatten().tolist(), state["main"].data, squares["main"])
         losses.append(loss.item())
         steps.append({"mask": mask, "main": main, "aux": aux, "aux_gradient": aux.grad})
     return losses, steps, {name: value.detach() for name, value in state.items()}
@@ -119,15 +154,21 @@ def updates(after, before):
     return {name: after[name] - before[name] for name in moved}
 
 
-def assert_equals_plain_pytorch(run, config, blocks):
+def assert_equals_plain_pytorch(run, config, blocks, admission=None):
     masks = [step["mask"] for step in run.steps]
-    losses, steps, expected = train_in_plain_pytorch(run.before, config.train, blocks, masks)
+    losses, steps, expected = train_in_plain_pytorch(
+        run.before, config.train, blocks, masks, admission
+    )
     assert run.losses == pytest.approx(losses, rel=1e-5)
     assert_close(run.steps, steps, atol=1e-5, rtol=1e-4)
     assert_close(
         updates(run.after, run.before), updates(expected, run.before), atol=1e-5, rtol=1e-4
     )
     assert run.adam_steps == len(blocks)
+    if admission:
+        assert admission.admitted > 40 and admission.dropped > 10
+        assert run.after["main"].abs().max() > 0.01
+        return
 
     touched = set().union(*map(selected_rows, [LONG] * len(blocks), blocks, masks))
     unselected = sorted(set(range(LONG.total_rows)) - touched)
@@ -148,6 +189,16 @@ def test_sharded_selective_training_equals_plain_pytorch(ranks, optimizer, looku
     assert_equals_plain_pytorch(run, config, LONG_BLOCKS)
     tags = slice(LONG.first_rows[NEVER_SELECTED], None)
     assert torch.equal(run.after["main"][tags], run.before["main"][tags])
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("ranks", [1, 2, 5])  # the fifth rank owns no set
+def test_ids_that_gain_and_lose_their_main_rows_train_as_in_plain_pytorch(ranks, lookup):
+    sizes = [20] * 6 + [200] + [60] * 6  # the large batch overflows, at a review
+    blocks = [random_block(LONG, rows, seed, LONGEST) for seed, rows in enumerate(sizes)]
+    config = small_config({"wide_share": 3 / 256}, {"lookup": lookup})
+    run = on_ranks(ranks, train_and_watch, config, blocks)[0]
+    assert_equals_plain_pytorch(run, config, blocks, PlainAdmission(3))
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS)

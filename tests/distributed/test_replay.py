@@ -18,7 +18,7 @@ from tests.stepping import make_pipeline, shares, small_config, train_from
 SIZES = [64] * 16 + [63] + [64] * 36 + [400] + [64] * 8 + [90] * 10
 CASES = {
     "aefs": (SPARSE, {"backbone": "deepfm", "warmup_steps": 995}),
-    "budget": (LONG, {"budget": 0.5}),
+    "budget": (LONG, {"budget": 0.5, "wide_share": 0.1}),
     "dropout": (LONG, {"method": "none", "dropout": 0.2, "batch_norm": True}),
 }
 

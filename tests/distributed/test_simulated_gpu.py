@@ -27,6 +27,7 @@ MODELS = (
     | {backbone: {"backbone": backbone} for backbone in BACKBONE_NAMES}
     | {f"aefs-{controller}": {"controller": controller} for controller in ("adafs", "mvfs")}
     | {"budget": {"budget": 0.3, "pinned": ["item"]}, "batch-norm": {"batch_norm": True}}
+    | {"earned": {"wide_share": 0.02}}
 )
 
 

@@ -30,12 +30,13 @@ def run(kernel, out, *arguments):
 def check_sum_by_slot(kernels):
     for samples, singles, lists, width, factors in cases():
         offsets = torch.cat([torch.zeros(1), torch.randint(6, (samples * lists,))]).long().cumsum(0)
-        cells = torch.randint(CELLS, (samples * singles + offsets[-1] + 3,))
+        cells = torch.randint(-1, CELLS, (samples * singles + offsets[-1] + 3,))
         bags, expected = torch.randn(CELLS, width), torch.zeros(samples, singles + lists, width)
+        vectors = bags[cells] * (cells >= 0)[:, None]
         for entry in range(samples * singles):
-            expected[divmod(entry, singles)] = bags[cells[entry]]
+            expected[divmod(entry, singles)] = vectors[entry]
         for number, (start, stop) in enumerate(pairwise(offsets + samples * singles)):
-            expected[number // lists, singles + number % lists] = bags[cells[start:stop]].sum(0)
+            expected[number // lists, singles + number % lists] = vectors[start:stop].sum(0)
         if factors is not None:
             expected *= factors.view(samples, singles + lists, 1)
         arguments = bags, cells, offsets if lists else None, factors
@@ -48,10 +49,12 @@ def check_reduce_by_cell(kernels):
         count = samples * (singles + lists)
         values, slots = torch.randn(count, width), torch.randint(count + 2, (2 * count + 1,))
         cells = (torch.rand(len(slots)) ** 4 * CELLS).long().sort().values  # the first is frequent
+        cells[cells == 2] = -1
+        real = (slots < count) & (cells >= 0)
         for maximum in (False, True) if factors is None else (False,):
             start = torch.full((CELLS + 1, width), -torch.inf if maximum else 0.0)
             expected = start.clone()
-            for cell, slot in zip(cells[slots < count], slots[slots < count], strict=True):
+            for cell, slot in zip(cells[real], slots[real], strict=True):
                 value = values[slot] * (1 if factors is None else factors[slot])
                 expected[cell] = (torch.maximum if maximum else torch.add)(expected[cell], value)
             out = run(kernels.reduce_by_cell, start, values, cells, slots, factors, maximum)

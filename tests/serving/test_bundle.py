@@ -113,9 +113,9 @@ def test_a_newer_bundle_is_refused(files, bundle, tmp_path):
     seal(copy)
     with pytest.raises(BundleError, match=r"newer aefs-rec.*'next'"):
         Predictor(copy)
-    (copy / "bundle.json").write_text('{"version": 3}')
+    (copy / "bundle.json").write_text(json.dumps({"version": VERSION + 1}))
     done = aefs("evaluate", copy, files / "valid.parquet")
-    assert (done.returncode, "format version 3" in done.stderr) == (2, True)
+    assert (done.returncode, f"format version {VERSION + 1}" in done.stderr) == (2, True)
 
 
 def test_export_replaces_only_a_bundle_and_only_when_it_succeeds(files, bundle, tmp_path):

@@ -20,12 +20,14 @@ VARIANTS = {name: {"method": name} for name in METHODS} | {
     # A few rows without lists take a route of their own.
     "no-lists": {},
     "no-lists-random": {"method": "random", "budget": 0.5},
+    "earned": {"wide_share": 0.02},
+    "no-lists-earned": {"wide_share": 0.02, "budget": 0.5},
 }
 MODELS = {
     name: model | {"backbone": backbone}
     for (name, model), backbone in zip(VARIANTS.items(), cycle(BACKBONES))
 }
-IN_ONNX = ["aefs", "no-lists-random"]
+IN_ONNX = ["aefs", "no-lists-random", "earned"]
 
 
 def train_all(world, files):

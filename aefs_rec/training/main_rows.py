@@ -1,0 +1,98 @@
+"""How many ids get a main row: those that occur often enough to train one, within any cap."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aefs_rec.config.run import Config
+from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.planner import all_bytes
+from aefs_rec.embedding.layout import FEWEST_ROWS, SET_PLACES, ways_for
+from aefs_rec.errors import UserError
+from aefs_rec.features.block import Block, occurrences
+from aefs_rec.features.schema import Schema
+from aefs_rec.serving.scorer import SCORING_ROWS
+
+COUNTED_IDS, COUNTED_ENTRIES = 2**22, 2**26
+"""Beyond these, ids and rows are sampled."""
+LEAST_COUNT = 8
+"""In a sample. Smaller counts are mostly chance."""
+FEWEST_WAYS = 8
+"""With fewer, chance would put more frequent ids into some sets than they have rows."""
+MOST_WAYS = 208
+"""With more, the rows that are spared no longer pay for the lookups that tell them apart."""
+
+
+def can_earn(config: Config) -> bool:
+    """Ids are ranked by row-wise Adagrad's state."""
+    return config.model.earns_rows and config.train.table_optimizer == "rowwise-adagrad"
+
+
+def is_open(config: Config, data: Prepared) -> bool:
+    """Whether a new run has a share to find. Refuses settings that could have no effect."""
+    model, can = config.model, can_earn(config)
+    if not can and min(model.memory or 1, model.wide_share or 1) < 1:
+        raise UserError(
+            "model.memory and model.wide_share are for aefs with its defaults for "
+            "model.controller, model.fill and train.table_optimizer."
+        )
+    # A pinned field is promised its main rows, and a small table has nothing to spare.
+    wanted = model.memory or (not model.pinned and data.schema.total_rows >= FEWEST_ROWS)
+    return bool(can and wanted and model.wide_share is None)
+
+
+def with_share(config: Config, places: int, ids: float | None = None) -> Config:
+    """With room for so many `ids`, or for the config's own share, or all; but within the cap."""
+    model, optimizer = config.model, config.train.table_optimizer
+    ways = given = ways_for(model.wide_share) or SET_PLACES
+    if ids is not None and (needed := math.ceil(SET_PLACES * ids / places)) <= MOST_WAYS:
+        ways = max(needed, FEWEST_WAYS)
+    if model.memory and can_earn(config):
+        widths = {"main": model.dim, "aux": model.aux_dim}
+        plain = all_bytes(places, {"main": model.dim}, optimizer)
+        shares = [all_bytes(places, widths, optimizer, n) / plain for n in range(1, SET_PLACES)]
+        if model.memory < shares[0]:
+            raise UserError(
+                f"model.memory is {model.memory:g}, but at these widths the tables take at least "
+                f"{math.ceil(1000 * shares[0]) / 1000} of none's. Raise it, or lower model.aux_dim."
+            )
+        ways = min(ways, sum(share <= model.memory for share in shares))
+    if ways == given:
+        return config
+    return config.updated({"model": {"wide_share": ways / SET_PLACES}})
+
+
+def most_used(schema: Schema, blocks: Sequence[Block]) -> NDArray[np.int64]:
+    """The ids that occur, the most frequent first."""
+    used = np.concatenate([occurrences(schema, block)[0] for block in blocks])
+    ids, counts = np.unique(used, return_counts=True)
+    return ids[np.argsort(-counts, kind="stable")]
+
+
+def frequent_ids(data: Prepared, least: float) -> NDArray[np.float64]:
+    """For each of the schema's tables: how many ids occur at least so often in the training rows.
+
+    In a list, an occurrence counts as its squared gradient does: by the combiner's factor, squared.
+    """
+    schema, stride = data.schema, -(-data.schema.total_rows // COUNTED_IDS)
+    counts, rows, entries = np.zeros(schema.total_rows // stride + 1), 0, 0
+    for block in data.batches("train", SCORING_ROWS, shuffle_seed=0):
+        ids, _, factors = occurrences(schema, block)
+        counted = slice(None) if stride == 1 else ids % stride == 0
+        np.add.at(counts, ids[counted] // stride, factors[counted] ** 2)
+        rows, entries = rows + len(block), entries + len(ids)
+        if entries >= COUNTED_ENTRIES:
+            break
+    sizes = np.array([*schema.tables.values()])
+
+    def with_count(count: float) -> NDArray:
+        bounds = -(-np.append(0, sizes.cumsum()) // stride)
+        return stride * np.diff(np.flatnonzero(counts >= count).searchsorted(bounds))
+
+    wanted = least * rows / data.rows["train"]
+    seen = max(wanted, min(least, LEAST_COUNT))
+    many, fewer = with_count(seen), with_count(2 * seen)
+    # Below what the sample can see, each halving of the count is taken to add as many times more.
+    return np.minimum(many * (many / fewer.clip(min=1)) ** math.log2(seen / wanted), sizes)
