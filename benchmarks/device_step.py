@@ -144,7 +144,10 @@ def time_small_steps(world: World) -> dict:
 def _count_on_rank(rank: int, folder: str, rows: int) -> None:
     torch.set_num_threads(1)
     with join_world("cpu", 600, f"file://{folder}/store?rank={rank}&world_size=2") as world:
-        counts = {name: count_step(world, workload, rows) for name, workload in CASES.items()}
+        counts = {
+            name: count_step(world, workload, rows, cuda_graph=True)
+            for name, workload in CASES.items()
+        }
         for name, workload in CASES.items():
             counts[name]["without_cuda_graph"] = count_step(world, workload, rows, cuda_graph=False)
     Path(folder, str(rank)).write_text(json.dumps(counts))

@@ -66,7 +66,7 @@ class TrainConfig(Section, frozen=True):
     """auto uses CUDA where there is a GPU."""
     lookup: Literal["auto", "device"] = "auto"
     """device gives CPU ranks the GPUs' lookup, with its fixed shapes. It is slower there."""
-    cuda_graph: bool = True
+    cuda_graph: bool = False
     """On GPUs, replay whole steps as CUDA graphs, where the method and the backbone allow."""
     precision: Precision | None = None
     """Precision of the matrix products. Without it, tf32 on GPUs and float32 on CPUs."""

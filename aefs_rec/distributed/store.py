@@ -53,7 +53,8 @@ class TableStore:
         full = collections["aux" if "aux" in collections else "main"]
         shards = full.module_sharding_plan[TABLE].sharding_spec.shards
         self.layout = RowLayout.of(sum(shard.shard_sizes[0] for shard in shards))
-        self._first_place = shards[loader_group.rank()].shard_offsets[0]
+        own = shards[loader_group.rank()]
+        self.first_place, self.own_places = own.shard_offsets[0], own.shard_sizes[0]
         self.router = Router(loader_group, self.layout, shards[0].shard_sizes[0])
         self.device = self._shard("main").device
         self.zero = torch.zeros((), device=self.device)
@@ -68,7 +69,7 @@ class TableStore:
 
     def rewrite(self, name: str, change: Callable[[NDArray[np.int64], Tensor], Tensor]) -> None:
         """Replace this rank's rows, a few at a time, by `change(ids, [rows, width])`."""
-        first, width = self._first_place, self.widths[name]
+        first, width = self.first_place, self.widths[name]
         for block in self._shard(name).split(BLOCK_ROWS):
             block[:, :width] = change(self.layout.ids_at(first, len(block)), block[:, :width])
             block[:, width:] = 0
@@ -90,7 +91,7 @@ class TableStore:
 
     def _own_rows(self, first_id: int, count: int) -> tuple[Tensor, Tensor]:
         """Of consecutive ids: the rows in this rank's shard, and the mask of those with one."""
-        rows = self.layout.place_of(torch.arange(first_id, first_id + count)) - self._first_place
+        rows = self.layout.place_of(torch.arange(first_id, first_id + count)) - self.first_place
         owned = (rows >= 0) & (rows < len(self._shard("main")))
         return rows[owned], owned
 
@@ -172,11 +173,16 @@ class TrainerStore(TableStore):
     def optimizer_state(self) -> dict[str, Any]:
         return self.sharded.fused_optimizer.state_dict()["state"] | self._fades_state
 
-    def review(self, halted: Tensor) -> None:
+    def review(self, halted: Tensor, merit: Tensor | None = None) -> None:
         """Give the main rows to the ids whose auxiliary rows have had the most gradient."""
         assert self.admission is not None
-        merit, main = self._squares("aux"), self._shard("main")
-        self.admission.review(merit, main, self._squares("main"), halted)
+        merit = self._squares("aux") if merit is None else merit
+        self.admission.review(merit, self._shard("main"), self._squares("main"), halted)
+
+    def admit(self, wanted: Tensor) -> None:
+        """The first review, among those of this rank's places for which `wanted` is 1."""
+        merit = self._squares("aux").clamp(min=torch.finfo(torch.float32).tiny)
+        self.review(self.zero, merit * wanted.to(merit.device))
 
     def _squares(self, name: str) -> Tensor:
         """Row-wise Adagrad's sums of squared gradients, in place."""

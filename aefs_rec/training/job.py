@@ -26,7 +26,7 @@ from aefs_rec.features.encoder import Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.training.evaluate import ShardedScorer
 from aefs_rec.training.lineage import Start, add_lineage
-from aefs_rec.training.main_rows import with_share
+from aefs_rec.training.main_rows import can_earn, with_share
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.recipe import CHOSEN, adapt, filled, resolve
 from aefs_rec.training.run_folder import RunFolder
@@ -204,14 +204,15 @@ def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Confi
     """`resolve`, but a run that is in `out` keeps what it chose, on whatever ranks it resumes."""
     if stored := world.on_first(lambda: _stored_settings(out, config)):
         config = filled(config, {key: getattr(stored.train, key) for key in CHOSEN})
-        if config.model.wide_share is None:
-            config = config.updated({"model": {"wide_share": stored.model.wide_share}})
-        if (
-            stored.train.metric is None and config.train.metric == "logloss"
-        ):  # as runs of 0.1.0 stop
+        as_in_version_1 = stored.train.metric is None and config.train.metric == "logloss"
+        if as_in_version_1:
             config = config.updated({"train": {"metric": None}})
     if "valid" in data.reused:  # Nothing would tell when a later pass begins to overfit.
         config = config.updated({"train": {"epochs": 1, "validations_per_epoch": 1}})
+    if (earlier := config.train.warm_start) and can_earn(config) and not stored:
+        stored = world.on_first(lambda: _stored_settings(Path(earlier), config))
+    if stored and config.model.wide_share is None:
+        config = config.updated({"model": {"wide_share": stored.model.wide_share}})
     if config.model.wide_share is not None:
         config = with_share(config, RowLayout.of(data.schema.total_rows).places)
     return resolve(config, data.rows["train"], world.device, world.size)

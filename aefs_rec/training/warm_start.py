@@ -17,6 +17,7 @@ from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.store import TableStore
 from aefs_rec.distributed.world import World
+from aefs_rec.embedding.all_to_all import Owned
 from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
@@ -27,11 +28,12 @@ from aefs_rec.training.checkpoint import Checkpoint, flatten, local_rows
 from aefs_rec.training.lineage import Lineage
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder, changes
+from aefs_rec.training.stored_tables import WIDE, StoredTable
 
 logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.int64]
-MAY_CHANGE = {"dropout", "warmup_steps", "pretrain_epochs", "pinned"}
+MAY_CHANGE = {"dropout", "warmup_steps", "pretrain_epochs", "pinned", "memory", "wide_share"}
 """Settings under [model] in which a warm start may differ from the earlier run."""
 
 
@@ -57,19 +59,26 @@ def warm_start(
     world.on_each(lambda: best.read(fields.earlier_method.state_dict(), "dense."))
     fields.carry_weights(pipeline.method)
     _clear_new_tables(tables, before, encoder)
-    move = partial(_moved_ids, before, encoder)
-    for name, table in flatten(tables.state(), "tables.").items():
-        kept = _carry_over(best, name, table, move, world)
-    if last := world.on_first(earlier.last_checkpoint):
-        stored = earlier.config().train
+    carry = partial(_carry_over, partial(_moved_ids, before, encoder), tables, world)
+    last, stored = world.on_first(earlier.last_checkpoint), earlier.config().train
+    if last:
         world.on_each(lambda: _carry_moments(last, fields, pipeline, stored.batch_size))
-        # Without its squared gradients, a well-trained row would take the large steps of a new one.
-        for name, table in flatten(tables.optimizer_state(), "table_optimizer.").items():
-            if (
-                isinstance(table, ShardedTensor)
-                and stored.table_optimizer == settings.table_optimizer
-            ):
-                _carry_over(last, name, table, move, world)
+    parts = [(best, flatten(tables.state(), "tables."))]
+    # Without its squared gradients, a well-trained row would take the large steps of a new one.
+    if last and stored.table_optimizer == settings.table_optimizer:
+        parts.append((last, flatten(tables.optimizer_state(), "table_optimizer.")))
+    kept = 0
+    for name in reversed(tables.widths):  # the auxiliary table says which ids get main rows
+        if name == "main" and tables.admission:
+            had = torch.full((tables.own_places,), float(not best.holds(WIDE)))
+            if best.holds(WIDE):
+                carry(StoredTable(best, WIDE), had.unsqueeze(1))
+            tables.admit(had)
+        for source, state in parts:
+            for key, table in state.items():
+                if key.split(".")[1] == name and isinstance(table, ShardedTensor):
+                    moved = carry(StoredTable(source, key), local_rows(table)[1], name == "main")
+                    kept = max(kept, moved)
     added = [one.name for one in encoder.schema.fields if one.added]
     removed = [name for name in before.schema.names if name not in encoder.schema.names]
     logger.info(
@@ -157,9 +166,9 @@ def _carry_moments(
 
 
 def _clear_new_tables(tables: TableStore, before: Encoder, now: Encoder) -> None:
-    first = 0
+    first, names = 0, ["aux"] if tables.admission else tables.widths  # earned rows start at zero
     for table, rows in now.schema.tables.items():
-        for name in () if now.shares_table(before, table) else tables.widths:
+        for name in () if now.shares_table(before, table) else names:
             tables.initialise(name, range(first, first + rows), Tensor.zero_)
         first += rows
 
@@ -177,28 +186,35 @@ def _moved_ids(before: Encoder, now: Encoder, ids: Ids) -> Ids:
 
 
 def _carry_over(
-    source: Checkpoint, name: str, table: ShardedTensor, move: Callable[[Ids], Ids], world: World
+    move: Callable[[Ids], Ids],
+    tables: TableStore,
+    world: World,
+    source: StoredTable,
+    shard: Tensor,
+    main: bool = False,
 ) -> int:
-    """Ranks take turns to read pieces, and send each row to its owner. Returns the rows moved."""
-    (rows_before, *widths), pieces = source.shape(name), source.pieces(name)
-    before, now = RowLayout.of(rows_before), RowLayout.of(table.size(0))
-    first, shard = local_rows(table)
+    """Ranks take turns to read blocks, and send each row to its owner. Returns the rows sent."""
+    before, now, first = RowLayout.of(source.places), tables.layout, tables.first_place
     starts, moved = world.gather(first), 0
 
     def read(turn: int) -> tuple[Ids, Tensor]:
-        if turn >= len(pieces):
-            return np.empty(0, np.int64), torch.empty(0, *widths)
-        values = source.rows(name, pieces[turn])
-        return move(before.ids_at(pieces[turn].offsets[0], len(values))), values
+        if turn >= len(source.blocks):
+            return np.empty(0, np.int64), torch.empty(0, *source.row_shape)
+        places, values = source.read(source.blocks[turn])
+        return move(before.id_of(places)), values
 
-    for turn in range(0, len(pieces), world.size):
+    for turn in range(0, len(source.blocks), world.size):
         ids, values = world.on_each(partial(read, turn + world.rank))
         kept = torch.from_numpy(ids >= 0)
         places, order = torch.from_numpy(now.place_of(ids))[kept].sort()
         sent = torch.searchsorted(places, torch.tensor([*starts, now.places])).diff()
         places, values = _send(world, sent, places, values[kept][order])
-        shard[(places - first).to(shard.device)] = values.to(shard.device)
-        moved += len(places)
+        moved, rows = moved + len(places), places - first
+        if main and tables.admission:
+            own = Owned(rows.to(tables.device), None)
+            held = tables.admission.count(own).cpu()[:, 0]
+            rows, values = tables.admission.main_rows(own).rows.cpu()[held], values[held]
+        shard[rows.to(shard.device)] = values.to(shard.device)
     return sum(world.gather(moved))
 
 

@@ -21,6 +21,7 @@ CASES = {
     "budget": (LONG, {"budget": 0.5, "wide_share": 0.1}),
     "dropout": (LONG, {"method": "none", "dropout": 0.2, "batch_norm": True}),
 }
+GRAPHS = {"cuda_graph": True}
 
 
 class OwnBackbone(MLP):
@@ -67,7 +68,9 @@ def test_graphs_train_as_the_launches_do(ranks):
 
 def stop_on_the_last_rank(world):
     world, blocks = on_gpus(world), [random_block(SPARSE, 64, 0)] * 30
-    with closing(make_pipeline(world, SPARSE, small_config({"method": "none"}))) as pipeline:
+    with closing(
+        make_pipeline(world, SPARSE, small_config({"method": "none"}, GRAPHS))
+    ) as pipeline:
         for number, step in enumerate(pipeline.train(shares(world, blocks)), 1):
             pipeline.stop_requested = number >= 10 and world.rank == world.size - 1
             if step.stop_requests:
@@ -82,7 +85,7 @@ def test_one_ranks_request_to_stop_reaches_all_with_the_model_of_that_step():
 def replays_of_each_backbone(world):
     world, blocks, counts = on_gpus(world), [random_block(SPARSE, 64, 0)] * 8, []
     for kind in (OwnBackbone, CapturableBackbone):
-        config = small_config({"method": "none", "backbone": f"{__name__}:{kind.__name__}"})
+        config = small_config({"method": "none", "backbone": f"{__name__}:{kind.__name__}"}, GRAPHS)
         with counting_replays(world) as replays:
             train_from(0, world, SPARSE, config, blocks)
         counts.append(replays.call_count)
@@ -95,7 +98,7 @@ def test_a_users_backbone_is_replayed_only_if_it_says_that_it_can_be():
 
 
 def wait_for_a_step_that_never_ends(world):
-    world, config = simulate(world), small_config(train={"timeout": 1})
+    world, config = simulate(world), small_config(train=GRAPHS | {"timeout": 1})
     with patch.object(Event, "query", return_value=False), pytest.raises(dist.DistError):
         train_from(0, world, SPARSE, config, [random_block(SPARSE, 64, 0)])
 

@@ -34,7 +34,8 @@ def store_a_run(folder):
         pq.write_table(rows.append_column("at", [minutes]).append_column("member", [member]), file)
     data = {"path": "train.parquet", "label": "click", "min_count": 1}
     train = {"batch_size": 50, "max_steps": 30}
-    config = Config().updated({"data": data, "model": {"dim": 4, "hidden": [8]}, "train": train})
+    model = {"dim": 4, "hidden": [8], "wide_share": 4 / 256}
+    config = Config().updated({"data": data, "model": model, "train": train})
     on_ranks(2, train_in, folder, config)
     scores = on_ranks(1, runs.scores, folder / "run", folder / "test.parquet")[0]
     (folder / "scores.json").write_text(json.dumps(scores.round(7).tolist()))

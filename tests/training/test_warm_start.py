@@ -71,3 +71,34 @@ def test_another_model_is_refused_before_a_folder_is_made(monday, later_log, tmp
     for cause, flags in refusals.items():
         assert cause in train(1, later_log, tmp_path / "run", *flags, expect=2)
     assert not (tmp_path / "run").exists()
+
+
+def main_rows_by_value(run):
+    """Of the ids that hold one."""
+    model = stored(run, "models")
+    way, rows = model["tables.ways"].long(), model["tables.main.embedding_bags.rows.weight"]
+    ways = len(rows) // len(way)
+    by_place = rows[torch.arange(len(way))[:, None] * ways + way % ways].flatten(0, 1)
+    by_place = by_place.where(way.view(-1, 1) < ways, torch.nan)
+    return {key: row for key, row in rows_by_value(run, by_place).items() if not row.isnan().any()}
+
+
+def test_earned_rows_carry_over_and_a_full_table_can_be_cut(log, monday, later_log, tmp_path):
+    first, second, cut = (tmp_path / name for name in ("first", "second", "cut"))
+    train(2, log, first, "--model.wide-share", 4 / 256, sabotage=small_pieces)
+    one_step = ("--train.max-steps", 1, *FROZEN)
+    train(3, later_log, second, "--train.warm-start", first, *one_step)
+    old, new = main_rows_by_value(first), main_rows_by_value(second)
+    both = [key for key in old.keys() & new.keys() if old[key].any()]
+    assert len(both) > 0.7 * len(old) and len(new) <= 4 * 16
+    # The step's review may have begun to fade a row.
+    factors = [round((new[key].norm() / old[key].norm()).item(), 3) for key in both]
+    assert set(factors) <= {1, 0.667} and factors.count(1) > 0.7 * len(both)
+    assert all(torch.allclose(new[k], f * old[k], 1e-2) for k, f in zip(both, factors, strict=True))
+    assert not any(new[key].any() for key in new.keys() - old.keys())
+
+    train(2, later_log, cut, "--train.warm-start", monday, "--model.wide-share", 2 / 256, *one_step)
+    full = rows_by_value(monday, stored(monday, "models")["tables.main.embedding_bags.rows.weight"])
+    held = main_rows_by_value(cut)
+    assert len(held) == 2 * 16
+    assert sum(torch.equal(row, full[key]) for key, row in held.items()) > 28
