@@ -20,6 +20,10 @@ from aefs_rec.selection.top_k import TopK
 HIDDEN = 64
 EXPLORATION = 0.1
 GAIN_CLIP = 20.0
+MANY_IDS = 1000
+"""A field's gain counts in proportion to its ids, up to so many. The rows of a field with few learn
+first and look the most useful, though its narrow rows could do as much; they would starve the
+user's and the item's."""
 # The controller shares the backbone's learning rate but must learn sooner, from small rows.
 INPUT_SCALE, OUTPUT_SCALE = 10.0, 10.0
 
@@ -31,10 +35,13 @@ class Adaptive(Static):
     """
 
     advice = "aefs"
+    handicap: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
         self.ways = ways_for(config.wide_share)
+        sizes = torch.tensor([float(min(field.rows, MANY_IDS)) for field in schema.fields])
+        self.register_buffer("handicap", sizes / sizes.max(), persistent=False)
         output = xavier_linear(HIDDEN, len(schema))
         nn.init.zeros_(output.weight)
         self.controller = nn.Sequential(
@@ -63,6 +70,7 @@ class Adaptive(Static):
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor:
         assert choice.scores is not None and choice.mask is not None
+        gains = gains * self.handicap
         super().learn(choice, gains)
         ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
         # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.

@@ -63,7 +63,7 @@ def test_it_trains_on(version, tmp_path):
     assert runs.metrics(folder / "run")["validations"][: len(earlier)] == earlier
 
 
-@EVERY_VERSION
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("metric", [None, "logloss"])
 def test_it_keeps_its_plain_recipe_under_the_command_that_began_it(version, metric, tmp_path):
     folder = shutil.copytree(HERE / f"version_{version}", tmp_path / "copy")
