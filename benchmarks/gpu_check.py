@@ -30,7 +30,7 @@ from aefs_rec.errors import UserError
 from benchmarks.speed_report import is_accurate, ratios
 
 ROOT = Path(__file__).parents[1]
-PARITY_TESTS = ("tests/distributed", "tests/backbones", "tests/test_module.py")
+PARITY_TESTS = ("tests/distributed", "tests/embedding/test_kernels.py", "tests/backbones", "tests/test_module.py")
 RUN_TESTS = (
     "tests/training/test_gpu_runs.py",
     "tests/launch/test_library.py",
@@ -45,7 +45,7 @@ class Flags:
     seconds: int = 465
     """The deadline for everything."""
     stages: tuple[str, ...] = ()
-    """Only these: parity, device, host, runs, cuda-graph."""
+    """Only these: parity, device, host, runs."""
     rehearse: bool = False
     """Run on the CPU at small sizes, to check this environment. Its timings mean nothing."""
 
@@ -64,10 +64,9 @@ class Stage:
 # The most valuable first.
 STAGES = (
     Stage("parity", 0.0, tests=PARITY_TESTS),
-    Stage("device", 0.25, train={"table_memory": "device"}),
-    Stage("host", 0.15, train={"table_memory": "host"}),
-    Stage("runs", 0.1, tests=RUN_TESTS),
-    Stage("cuda-graph", 0.12, train={"table_memory": "device", "cuda_graph": True}),
+    Stage("device", 0.22, train={"table_memory": "device"}),
+    Stage("host", 0.18, train={"table_memory": "host"}),
+    Stage("runs", 0.15, tests=RUN_TESTS),
 )
 
 
@@ -111,7 +110,7 @@ def run_tests(stage: Stage, environment: dict[str, str], seconds: float, log: Te
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-v", "--tb=short", f"--junitxml={report}"]
         if find_spec("xdist"):  # most of a test's time goes on starting its ranks
-            command += ["-n", str(min(6, len(os.sched_getaffinity(0)) // 2))]
+            command += ["-n", str(min(8, len(os.sched_getaffinity(0)) // 2))]
         status = run([*command, *stage.tests], environment, seconds, log)
         if not report.exists():
             return {"status": status}
@@ -130,11 +129,12 @@ def run_timing(
     results = folder / f"ranks-{ranks}.json"
     results.unlink(missing_ok=True)
     train = stage.train | {"device": environment["AEFS_TEST_DEVICE"]}
-    sizes = "--batch-size 8192 --rounds 5 --steps 32"
+    sizes = "--batch-size 8192 --rounds 5 --steps 64"
     if flags.rehearse:
-        train |= {"lookup": "device", "cuda_graph": False}
+        train |= {"lookup": "device"}
         sizes = "--batch-size 256 --rounds 2 --steps 2 --rows 4096 --dim 8"
-    command = [sys.executable, "-m", "benchmarks.speed", "--contenders", "stock", "none", "aefs"]
+    command = [sys.executable, "-m", "benchmarks.speed", "--contenders", "stock", "stock-lean", "aefs"]
+    command += ["none"] * (train["table_memory"] == "device")
     command += ["--ranks", str(ranks), "--train", json.dumps(train), "--out", str(folder)]
     summary = {"status": run(command + sizes.split(), environment, seconds, log)}
     with suppress(FileNotFoundError, json.JSONDecodeError):  # it may have been stopped
@@ -172,6 +172,7 @@ def check(flags: Flags) -> bool:
         "AEFS_TEST_DEVICE": "cpu" if flags.rehearse else "cuda",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
+        "PYTHONDONTWRITEBYTECODE": "",  # where an image sets it, each rank would compile torch
     }
 
     def save() -> str:

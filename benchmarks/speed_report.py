@@ -9,8 +9,8 @@ AUC_TOLERANCE = 0.002
 
 
 def baseline(results: dict, against: str) -> dict:
-    """The result of `against`. For stock, that of its faster kernel, if two were timed."""
-    names = [name for name in (against, f"{against}-cached") if name in results]
+    """The result of `against`. For stock, that of the fastest form that was timed."""
+    names = [name for name in results if name.partition("-")[0] == against]
     return max((results[name] for name in names), key=lambda one: one["samples_per_second"])
 
 

@@ -28,7 +28,7 @@ if DEVICE == "cpu":
     # This saves each rank several seconds. FBGEMM's import starts CUDA, which survives no fork.
     _context.set_forkserver_preload(["aefs_rec.training.job"])
 else:
-    _context.set_forkserver_preload(["torch", "pyarrow"])
+    _context.set_forkserver_preload(["torch", "sympy", "pyarrow.parquet", "pytest"])
 
 
 class _Process(_context.Process):

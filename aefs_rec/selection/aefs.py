@@ -11,7 +11,7 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.embedding.layout import ways_for
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors, Vectors
-from aefs_rec.features.schema import Schema
+from aefs_rec.features.schema import ITEM_NAMES, USER_NAMES, Schema, fold
 from aefs_rec.selection.base import Choice, Prediction, summed_log_loss
 from aefs_rec.selection.controls import Static
 from aefs_rec.selection.gating import CONTROLLERS, Pretrained
@@ -20,10 +20,9 @@ from aefs_rec.selection.top_k import TopK
 HIDDEN = 64
 EXPLORATION = 0.1
 GAIN_CLIP = 20.0
-MANY_IDS = 1000
-"""A field's gain counts in proportion to its ids, up to so many. The rows of a field with few learn
-first and look the most useful, though its narrow rows could do as much; they would starve the
-user's and the item's."""
+KEY_WEIGHT = 16.0
+"""On the gain of the user's and the item's ids. Their coarser attributes learn sooner, and would
+look so much more useful that the ids never got their turn."""
 # The controller shares the backbone's learning rate but must learn sooner, from small rows.
 INPUT_SCALE, OUTPUT_SCALE = 10.0, 10.0
 
@@ -35,13 +34,13 @@ class Adaptive(Static):
     """
 
     advice = "aefs"
-    handicap: Tensor
+    weights: Tensor
 
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__(schema, config, aux=True)
         self.ways = ways_for(config.wide_share)
-        sizes = torch.tensor([float(min(field.rows, MANY_IDS)) for field in schema.fields])
-        self.register_buffer("handicap", sizes / sizes.max(), persistent=False)
+        keys = [fold(name) in (*USER_NAMES, *ITEM_NAMES) for name in schema.names]
+        self.register_buffer("weights", torch.where(torch.tensor(keys), KEY_WEIGHT, 1.0), False)
         output = xavier_linear(HIDDEN, len(schema))
         nn.init.zeros_(output.weight)
         self.controller = nn.Sequential(
@@ -70,8 +69,7 @@ class Adaptive(Static):
 
     def learn(self, choice: Choice, gains: Tensor) -> Tensor:
         assert choice.scores is not None and choice.mask is not None
-        gains = gains * self.handicap
-        super().learn(choice, gains)
+        super().learn(choice, gains := gains * self.weights)
         ratios = (gains / self.mean_gain).clamp(max=GAIN_CLIP)
         # Poisson regression: its optimum is the mean gain, which is what a choice should weigh.
         return (choice.scores.exp().clamp(max=GAIN_CLIP) - ratios) * choice.mask

@@ -26,9 +26,9 @@ def batch_of(schema, rows=200):
 
 def test_top_k_takes_pins_first_and_the_earlier_of_equals():
     worth = torch.tensor([[1.0, 4, 3, 2], [0, 0, 0, 0], [5, 1, 1, 0]])
-    plain = TopK(SPARSE, ModelConfig())(worth, None)
+    plain = TopK(SPARSE, ModelConfig()).best(worth)
     assert plain.int().tolist() == [[0, 1, 1, 0], [1, 1, 0, 0], [1, 1, 0, 0]]
-    pinned = TopK(SPARSE, ModelConfig(pinned=("last_item",)))(worth, None)
+    pinned = TopK(SPARSE, ModelConfig(pinned=("last_item",))).best(worth)
     assert pinned.int().tolist() == [[0, 1, 0, 1], [1, 0, 0, 1], [1, 0, 0, 1]]
     with pytest.raises(UserError, match="3 fields are pinned"):
         TopK(SPARSE, ModelConfig(pinned=("user", "item", "country")))
@@ -59,7 +59,7 @@ def test_of_equally_worthy_fields_a_budget_skips_the_costly_one():
 
 def test_random_selection_is_even_and_changes_with_the_salt():
     noise, top = GumbelNoise(4), TopK(SPARSE, ModelConfig())
-    first, second = (top(noise(torch.arange(20_000), salt), None) for salt in (0, 1))
+    first, second = (top.best(noise(torch.arange(20_000), salt)) for salt in (0, 1))
     assert first.float().mean(0).tolist() == pytest.approx([0.5] * 4, abs=0.03)
     assert (first == second).float().mean() == pytest.approx(0.5, abs=0.03)
 
