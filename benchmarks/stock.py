@@ -192,7 +192,7 @@ class Stock:
         torch.manual_seed(config.train.seed)
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
-        self.method = model.head.method
+        self.method = model.head.method.to(world.device)
         sharding = EmbeddingBagCollectionSharder, self.cached
         replicated = self.pipelined or world.size > 1
         self.model = shard(model, config, world, lengths, *sharding, init_data_parallel=replicated)
