@@ -30,7 +30,12 @@ from aefs_rec.errors import UserError
 from benchmarks.speed_report import is_accurate, ratios
 
 ROOT = Path(__file__).parents[1]
-PARITY_TESTS = ("tests/distributed", "tests/embedding/test_kernels.py", "tests/backbones", "tests/test_module.py")
+PARITY_TESTS = (
+    "tests/distributed",
+    "tests/embedding/test_kernels.py",
+    "tests/backbones",
+    "tests/test_module.py",
+)
 RUN_TESTS = (
     "tests/training/test_gpu_runs.py",
     "tests/launch/test_library.py",
@@ -133,7 +138,15 @@ def run_timing(
     if flags.rehearse:
         train |= {"lookup": "device"}
         sizes = "--batch-size 256 --rounds 2 --steps 2 --rows 4096 --dim 8"
-    command = [sys.executable, "-m", "benchmarks.speed", "--contenders", "stock", "stock-lean", "aefs"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.speed",
+        "--contenders",
+        "stock",
+        "stock-lean",
+        "aefs",
+    ]
     command += ["none"] * (train["table_memory"] == "device")
     command += ["--ranks", str(ranks), "--train", json.dumps(train), "--out", str(folder)]
     summary = {"status": run(command + sizes.split(), environment, seconds, log)}

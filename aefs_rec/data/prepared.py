@@ -321,8 +321,7 @@ class Prepared(Manifest):
             block = store.read(*runs)
             return list(starmap(block.slice, pairwise([0, *np.cumsum(shares).tolist()])))
 
-        firsts = range(start_row, rows, step)
-        for blocks in map_in_order(read, firsts, readers) if readers else map(read, firsts):
+        for blocks in map_in_order(read, range(start_row, rows, step), readers):
             yield from blocks
 
 

@@ -51,7 +51,10 @@ _READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
 def map_in_order(
     function: Callable[[T], R], items: Iterable[T], most_threads: int = _MAX_THREADS
 ) -> Iterator[R]:
-    """Like `map`, a few items ahead of the consumer."""
+    """Like `map`, a few items ahead of the consumer, unless it may have no thread."""
+    if not most_threads:
+        yield from map(function, items)
+        return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, most_threads)
     pending: deque[Future[R]] = deque()

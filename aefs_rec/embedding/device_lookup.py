@@ -7,6 +7,7 @@ entries (12, 3, 3, 7) ask for the *grid* [[3, 7, 9, 9], [12, 19, 19, 19]], and a
 """
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -192,14 +193,14 @@ class Packed:
 
 
 class DeviceBatcher(Batcher):
-    """`pack` needs only the host, and may run on another thread. `route` is collective."""
+    """`pack` needs only the host, and may run on any threads. `route` is collective."""
 
     def __init__(self, schema: Schema, router: Router, device: torch.device, exact: bool) -> None:
         super().__init__(schema)
         self.fields, self.ids = len(schema), schema.total_rows
         self.all_capacity, self.main_capacity = Capacity(exact), Capacity(exact)
         self._router, self._device = router, device
-        self._list_room = None if exact else Capacity(exact)
+        self._list_room, self._packing = None if exact else Capacity(exact), threading.Lock()
         places = router.layout.places
         starts = (torch.arange(router.size + 1) * router.shard_rows).clamp(max=places)
         lasts = F.pad(starts[1:] - 1, (0, 1), value=places)
@@ -218,8 +219,9 @@ class DeviceBatcher(Batcher):
         if self.singles < self.fields:
             lengths = [np.zeros(1), block.list_lengths]
             if self._list_room is not None:
-                self._list_room.observe(len(block.list_ids))
-                padding = self._list_room.size - len(block.list_ids)
+                with self._packing:
+                    self._list_room.observe(len(block.list_ids))
+                    padding = self._list_room.size - len(block.list_ids)
         ids = [block.ids, block.list_ids, np.zeros(padding + 1, np.int32)]
         integers = [[self.digests(block).view(np.int32)], ids, lengths]
         factors = [self.factors(block)] if self.sparse < self.fields else []

@@ -10,11 +10,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from aefs_rec.data.source import map_in_order
 from aefs_rec.embedding.device_lookup import DeviceBatcher, Packed
 from aefs_rec.embedding.lookup import Batch, Batcher
 from aefs_rec.features.block import Block
 
 BATCHES_AHEAD = 2
+PACKERS = 3
+"""One thread cannot pack long lists as fast as a GPU trains on them."""
 T = TypeVar("T", bound=Batch | Packed)
 
 
@@ -48,7 +51,8 @@ class Loader:
 
     def unrouted(self, blocks: Iterator[Block], batcher: DeviceBatcher) -> Iterator[Loaded[Packed]]:
         """For a step that routes its own batch, so that one graph can hold all its launches."""
-        return self._to_device(blocks, batcher, lambda packed: packed)
+        threads = PACKERS if self._thread and self._side else 0
+        return self._to_device(blocks, batcher, lambda packed: packed, threads)
 
     def close(self) -> None:
         """Wait for the batches that were loaded ahead, whose ids other ranks are waiting for."""
@@ -65,7 +69,11 @@ class Loader:
             yield item
 
     def _to_device(
-        self, blocks: Iterator[Block], batcher: DeviceBatcher, finish: Callable[[Packed], T]
+        self,
+        blocks: Iterator[Block],
+        batcher: DeviceBatcher,
+        finish: Callable[[Packed], T],
+        threads: int = 0,
     ) -> Iterator[Loaded[T]]:
         def send(block: Block, packed: Packed) -> tuple[Loaded[T], Any]:
             if self._side is None:
@@ -73,8 +81,8 @@ class Loader:
             with self._streams.stream(self._side):
                 return Loaded(block, finish(packed.to(self._device))), self._side.record_event()
 
-        packed = self._on_thread((block, batcher.pack(block)) for block in blocks)
-        sent: Iterator[Any] = starmap(send, packed)
+        packed = map_in_order(lambda block: (block, batcher.pack(block)), blocks, threads)
+        sent: Iterator[Any] = starmap(send, self._on_thread(packed))
         if self._thread is not None:
             sent = (one for one, _ in pairwise(chain(sent, [None])))
         return starmap(self._adopt, sent)
