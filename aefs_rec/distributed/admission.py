@@ -17,6 +17,8 @@ ADVANTAGE = 1.5
 """An id takes another's row only with this many times its squared gradients."""
 FADING_REVIEWS = 3
 """A row that is to be given up shrinks to zero over this many."""
+TINY = torch.finfo(torch.float32).tiny
+"""Keeps a holder without merit ahead of the ids that have never been seen."""
 LONGEST_INTERVAL = 4096
 BLOCK_SETS = 4096
 
@@ -78,7 +80,7 @@ def _sum_by_part(held: Tensor, owned: Owned) -> Tensor:
 def _review(merit: Tensor, way_of: Tensor, fades: Tensor) -> tuple[Tensor, ...]:
     """`way_of` and `fades` anew, and [sets, ways] factors on the rows."""
     ways, held = fades.shape[1], way_of != NO_WAY
-    best_merit, best = (merit * torch.where(held, ADVANTAGE, 1.0)).topk(ways)
+    best_merit, best = (ADVANTAGE * merit + TINY).where(held, merit).topk(ways)
     ways_of_best = way_of.gather(1, best)
 
     def marked(some_ways: Tensor) -> Tensor:

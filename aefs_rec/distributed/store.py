@@ -16,7 +16,7 @@ from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata, TensorProperties
 
 from aefs_rec.config.training import TrainConfig
-from aefs_rec.distributed.admission import Admission
+from aefs_rec.distributed.admission import TINY, Admission
 from aefs_rec.distributed.planner import (
     TABLE,
     SelectiveSharder,
@@ -92,7 +92,7 @@ class TableStore:
     def _own_rows(self, first_id: int, count: int) -> tuple[Tensor, Tensor]:
         """Of consecutive ids: the rows in this rank's shard, and the mask of those with one."""
         rows = self.layout.place_of(torch.arange(first_id, first_id + count)) - self.first_place
-        owned = (rows >= 0) & (rows < len(self._shard("main")))
+        owned = (rows >= 0) & (rows < self.own_places)
         return rows[owned], owned
 
     def read(self, name: str, request: Request) -> tuple[Tensor, Callable[[Tensor], None]]:
@@ -181,7 +181,7 @@ class TrainerStore(TableStore):
 
     def admit(self, wanted: Tensor) -> None:
         """The first review, among those of this rank's places for which `wanted` is 1."""
-        merit = self._squares("aux").clamp(min=torch.finfo(torch.float32).tiny)
+        merit = self._squares("aux").clamp(min=TINY)
         self.review(self.zero, merit * wanted.to(merit.device))
 
     def _squares(self, name: str) -> Tensor:
