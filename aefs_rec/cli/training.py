@@ -132,12 +132,12 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
             f"{size_text(held)} with their optimizer's state, {cost['table_memory']:.0%} of what "
             "the method none holds"
         ),
-        "Lookups": (
+        "Rows": (
             f"a step reads {read:,.0f} main rows, {read / max(every, 1):.0%} of none's {every:,.0f}"
         ),
-        "Fields": (
-            f"{cost['main_lookups_per_sample']:.1f} of {len(rates)} a sample in the main tables "
-            f"(ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%})"
+        "Lookups": (
+            f"{cost['main_lookups_per_sample']:.1f} of {len(rates)} fields a sample in the main "
+            f"tables (ΔEL {cost['delta_el']:.1%}, ΔPaE {cost['delta_pae']:.1%})"
         ),
         "Speed": (
             f"{metrics['samples_per_second']:,.0f} samples/s on {metrics['world_size']} "
@@ -150,7 +150,7 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
         if not data["rows"]["test"]:
             lines["Test"] = "no rows were held out: tomorrow's warm start will measure this model"
     if metrics["world_size"] > 1:
-        lines["Lookups"] += f"; {size_text(cost['bytes_per_step'])} a step between ranks"
+        lines["Rows"] += f"; {size_text(cost['bytes_per_step'])} a step between ranks"
     if data["synthetic"]:
         lines["Data"] = f"synthetic; the best possible test AUC is {data['best_possible_auc']:.4f}"
     if cost["delta_el"] > 0:

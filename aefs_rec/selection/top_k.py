@@ -47,7 +47,7 @@ class TopK(nn.Module):
 
     def forward(self, worth: Tensor, batch: Batch) -> Tensor:
         if batch.has_wide is not None and batch.list_lengths.shape[1]:  # a list costs many rows
-            worth = worth - self._ids(batch).clamp(min=1).log()
+            worth = worth - self._ids(batch).clamp(min=1).float().log()
         return self.best(worth, batch.has_wide)
 
     def best(self, worth: Tensor, allowed: Tensor | None = None) -> Tensor:
