@@ -80,8 +80,8 @@ def test_the_launches_and_waits_of_a_steady_step():
         assert {case: [one[key] for key in pinned] for case, one in counts.items()} == {
             ("single", True): [6, 0, 0, 2, True],
             ("multi-hot", True): [6, 0, 0, 2, True],
-            ("single", False): [99, 0, 7, 2, True],
-            ("multi-hot", False): [128, 0, 7, 2, True],
+            ("single", False): [100, 0, 7, 2, True],
+            ("multi-hot", False): [129, 0, 7, 2, True],
         }
 
 

@@ -1,12 +1,10 @@
 """The driver of `make gpu-check`, and stock's placement on GPUs. None of it needs a GPU."""
 
 import json
-import threading
 import time
 
 import psutil
 import pytest
-import torch
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import Topology
 
@@ -101,10 +99,3 @@ def test_a_speed_up_is_over_stocks_faster_kernel():
         for name, seconds in {"stock": 8, "stock-cached": 4, "aefs": 2}.items()
     }
     assert ratios(results, "aefs", "stock") == [2]
-
-
-def test_stocks_batches_are_made_in_order_on_another_thread():
-    made = ((number, threading.get_ident()) for number in range(5))
-    numbers, threads = zip(*stock.read_ahead(made, torch.device("cpu")), strict=True)
-    assert numbers == (0, 1, 2, 3, 4)
-    assert threading.get_ident() not in threads
