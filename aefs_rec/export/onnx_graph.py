@@ -102,7 +102,7 @@ class PaddedLookup:
 
     def keep(self, mask: Tensor, wide: Tensor | None = None) -> "PaddedLookup":
         ids, list_ids = (
-            one if one is None or self.main_rows is None else self.main_rows[one]
+            one if one is None or self.main_rows is None else self.main_rows[one].long()
             for one in (self.ids, self.list_ids)
         )
         return PaddedLookup(ids, list_ids, self.factors * mask, None)
