@@ -76,6 +76,8 @@ class Notes(Struct, frozen=True):
     histograms: dict[str, Histogram] = {}
     ledger: Index = Index()
     checksums: dict[str, str] = {}
+    trained: list[tuple[float, int]] = []
+    """The day and the training rows of this run and of its ancestors, within `forget_after`."""
 
     def day_at(self, time: float | None) -> float:
         timed = time is not None and self.time is not None

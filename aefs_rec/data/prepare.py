@@ -59,7 +59,7 @@ from aefs_rec.features.schema import among, name_some
 from aefs_rec.features.vocabulary import Calendar, Keys, Seen
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 9
+_CACHE_VERSION = 10
 """Raise it with any change to what preparation writes for the same input and settings."""
 _CATALOGUED_ROWS = 2**24
 """A larger first run stores no catalogue, which takes memory for each row."""
@@ -495,6 +495,10 @@ class _Build:
             )
         catalogue = collector.catalogue() if collector else catalogue
         ledger = self.reading.ledger(dealt, self.latest)
+        if self.new_rows:
+            days = [*self.notes.trained, (self.notes.day, outputs["train"].rows)]
+            days = [one for one in days if self.calendar.remembers(np.array(one[0]))]
+            self.notes = replace(self.notes, trained=days)
         write_history(self.folder, self.notes, ledger, seen, catalogue)
         return outputs
 

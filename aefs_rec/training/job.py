@@ -26,9 +26,9 @@ from aefs_rec.features.encoder import Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.training.evaluate import ShardedScorer
 from aefs_rec.training.lineage import Start, add_lineage
-from aefs_rec.training.main_rows import can_earn, with_share
+from aefs_rec.training.main_rows import can_earn, grown, with_share
 from aefs_rec.training.pipeline import Pipeline
-from aefs_rec.training.recipe import CHOSEN, adapt, filled, resolve
+from aefs_rec.training.recipe import CHOSEN, OCCURRENCES, adapt, filled, resolve
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.stages import run_any_search
 from aefs_rec.training.trainer import Trainer, Watch
@@ -209,10 +209,13 @@ def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Confi
             config = config.updated({"train": {"metric": None}})
     if "valid" in data.reused:  # Nothing would tell when a later pass begins to overfit.
         config = config.updated({"train": {"epochs": 1, "validations_per_epoch": 1}})
-    if (earlier := config.train.warm_start) and can_earn(config) and not stored:
-        stored = world.on_first(lambda: _stored_settings(Path(earlier), config))
+    if inherits := bool(config.train.warm_start and can_earn(config) and not stored):
+        earlier = Path(config.train.warm_start or "")
+        stored = world.on_first(lambda: _stored_settings(earlier, config))
     if stored and config.model.wide_share is None:
         config = config.updated({"model": {"wide_share": stored.model.wide_share}})
+        if inherits and config.model.wide_share:
+            config = world.on_first(lambda: grown(config, data, OCCURRENCES))
     if config.model.wide_share is not None:
         config = with_share(config, RowLayout.of(data.schema.total_rows).places)
     return resolve(config, data.rows["train"], world.device, world.size)

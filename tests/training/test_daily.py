@@ -186,3 +186,26 @@ def test_a_stored_run_is_a_start_even_if_its_file_has_grown(version, tmp_path):
     grown.unlink()
     listed = aefs("recommend", tmp_path / "run", "--user", 3, "--top", 99, "--include-seen")
     assert len(listed.stdout.splitlines()) == 30 and "new user" not in listed.stderr
+
+
+def shares_over_days(world, folder):
+    """5,000 users come once a day, and the other rows go to 500 items, 10 times a day each."""
+    shares, start = {}, None
+    for name, model in dict(a={"wide_share": 8 / 256}, b={}, c={}, d={}, e={}, f={}).items():
+        random = np.random.default_rng(len(shares))
+        item = random.permutation(5000) % 500
+        rows = pd.DataFrame({"user": random.permutation(5000), "item": item})
+        rows["click"] = random.random(5000) < 0.2 + 0.5 * (item % 2)
+        data = {"min_count": 1, "fields": [{"name": "user"}, {"name": "item"}]}
+        settings = {"batch_size": 500} | (FROZEN if start else {})
+        train(world, folder / name, rows, start, data | (WHOLE if start else {}), model, settings)
+        shares[name], start = RunFolder(folder / name).config().model.wide_share, folder / name
+    before, after = (runs.scores(world, folder / one, folder / "f.parquet") for one in "af")
+    return list(shares.values()), np.abs(after - before).max()
+
+
+def test_the_share_of_main_rows_grows_as_the_days_add_up(tmp_path):
+    ((shares, moved),) = on_ranks(1, shares_over_days, tmp_path)
+    assert shares == sorted(shares) and shares[0] == 8 / 256
+    assert shares[-1] >= 500 / 5502  # the items have now come 58 times each
+    assert moved < 0.05
