@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict, TypeVar
+from typing import Any, Protocol, Self, TypedDict, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -56,23 +56,56 @@ def mean_and_margin(values: Floats, weights: Floats | None = None) -> tuple[floa
     return mean, Z95 * float(np.linalg.norm(weights * (values - mean)) / weights.sum())
 
 
+class Ranks(Protocol):
+    """Processes that each hold some of the rows, possibly none, and call a metric together."""
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: T) -> list[T]: ...
+
+    def exchange(self, counts: NDArray, *columns: NDArray) -> list[NDArray]: ...
+
+
+class _Alone:
+    size = 1
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def exchange(self, counts: NDArray, *columns: NDArray) -> list[NDArray]:
+        return list(columns)
+
+
+ALONE = _Alone()
+
+
+def _totals(ranks: Ranks, *sums: Any) -> list[float]:
+    """Added in the ranks' order, so that all get the same bits and take the same decisions."""
+    return np.sum(ranks.gather(np.array(sums, np.float64)), 0).tolist()
+
+
 def measure_quality(
     logits: Floats,
     labels: Floats,
     weights: Floats | None = None,
     users: NDArray[np.int64] | None = None,
+    ranks: Ranks = ALONE,
 ) -> Quality:
     weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    logloss = float(np.average(log_losses(logits, labels), weights=weights))
-    rate = float(np.average(labels, weights=weights))
+    sums = [(weights * one).sum() for one in (log_losses(logits, labels), labels, sigmoid(logits))]
+    *sums, weight, rows, positives = _totals(
+        ranks, *sums, weights.sum(), len(labels), np.count_nonzero(labels)
+    )
+    logloss, rate, predicted = (one / weight for one in sums)
     return Quality(
-        rows=len(labels),
-        auc=auc(logits, labels, weights),
+        rows=int(rows),
+        auc=auc(logits, labels, weights, None, ranks),
         logloss=logloss,
         normalized_entropy=logloss / entropy(rate) if 0 < rate < 1 else None,
-        calibration=float(np.average(sigmoid(logits), weights=weights)) / rate if rate else None,
-        user_auc=None if users is None else auc(logits, labels, weights, users),
-        positives=int(np.count_nonzero(labels)),
+        calibration=predicted / rate if rate else None,
+        user_auc=None if users is None else auc(logits, labels, weights, users, ranks),
+        positives=int(positives),
     )
 
 
@@ -81,27 +114,57 @@ def auc(
     labels: NDArray[np.number],
     weights: Floats | None = None,
     groups: NDArray[np.int64] | None = None,
+    ranks: Ranks = ALONE,
 ) -> float | None:
-    """The chance that a positive outscores a negative of its group; a tie counts half."""
+    """The chance that a positive outscores a negative of its group; a tie counts half.
+
+    Over several ranks it is a sample sort: each gets a range of the groups, or else of the scores.
+    """
     weights = np.ones(len(scores)) if weights is None else weights
-    order = scores.argsort() if groups is None else np.lexsort((scores, groups))
-    starts_group = np.zeros(len(order), dtype=bool)
-    starts_group[0] = True
-    if groups is not None:
-        starts_group[1:] = np.diff(groups[order]) != 0
-    ties = np.flatnonzero(starts_group | np.append(True, np.diff(scores[order]) != 0))
-    positives = np.add.reduceat((weights * labels)[order], ties)
-    negatives = np.add.reduceat((weights * (1 - labels))[order], ties)
-    firsts = np.flatnonzero(starts_group[ties])
+    keys = [scores] if groups is None else [groups, scores]
+    ties = _ties(*keys, weights * labels, weights * (1 - labels))
+    if ranks.size > 1:
+        ties = _ties(*ranks.exchange(_ranges(ties[0], ranks), *ties))
+    positives, negatives = ties[-2:]
+    if groups is None:
+        wins = (positives * (negatives.cumsum() - negatives / 2)).sum()
+        own = np.array([wins, positives.sum(), negatives.sum()])
+        wins, positives, negatives = np.transpose(ranks.gather(own))
+        pairs = positives.sum() * negatives.sum()
+        wins += positives * (negatives.cumsum() - negatives)
+        return float(wins.sum() / pairs) if pairs else None
+    firsts = _firsts(ties[0])
     below = negatives.cumsum() - negatives
-    below -= np.repeat(below[firsts], np.diff(firsts, append=len(ties)))
+    below -= np.repeat(below[firsts], np.diff(firsts, append=len(below)))
     wins = np.add.reduceat(positives * (below + negatives / 2), firsts)
     positives, negatives = np.add.reduceat(positives, firsts), np.add.reduceat(negatives, firsts)
     mixed = positives * negatives > 0
-    if not mixed.any():
-        return None
-    aucs = wins[mixed] / (positives * negatives)[mixed]
-    return float(np.average(aucs, weights=(positives + negatives)[mixed]))
+    aucs, sizes = wins[mixed] / (positives * negatives)[mixed], (positives + negatives)[mixed]
+    total, weight = _totals(ranks, (aucs * sizes).sum(), sizes.sum())
+    return total / weight if weight else None
+
+
+def _ties(*columns: NDArray) -> list[NDArray]:
+    """The distinct keys, ascending, each with its sums of the last two columns."""
+    keys = columns[:-2]
+    order = keys[0].argsort() if len(keys) == 1 else np.lexsort(keys[::-1])
+    firsts = _firsts(*(key[order] for key in keys))
+    sums = (np.add.reduceat(one[order], firsts, dtype=np.float64) for one in columns[-2:])
+    return [*(key[order[firsts]] for key in keys), *sums]
+
+
+def _firsts(*keys: NDArray) -> NDArray[np.intp]:
+    """Where a run of equal keys starts."""
+    starts = np.ones(len(keys[0]), bool)
+    starts[1:] = np.any([key[1:] != key[:-1] for key in keys], 0)
+    return np.flatnonzero(starts)
+
+
+def _ranges(keys: NDArray, ranks: Ranks) -> NDArray[np.intp]:
+    """How many of these ascending keys go to each rank, so that all get about as many."""
+    samples = np.sort(np.concatenate(ranks.gather(keys[:: len(keys) // 256 + 1].copy())))
+    edges = np.append(samples, 0)[np.arange(1, ranks.size) * len(samples) // ranks.size]
+    return np.diff(keys.searchsorted(edges), prepend=0, append=len(keys))
 
 
 NEVER = 0.01
@@ -161,11 +224,12 @@ class ScoredRows:
         assert labels is not None
         return cls(logits, labels, weights, users, selected[None])
 
-    def quality(self) -> Quality:
-        return measure_quality(self.logits, self.labels, self.weights, self.users)
+    def quality(self, ranks: Ranks = ALONE) -> Quality:
+        return measure_quality(self.logits, self.labels, self.weights, self.users, ranks)
 
-    def selection(self, names: list[str]) -> Selection:
-        return measure_selection(names, self.selected.sum(0).tolist(), len(self.labels))
+    def selection(self, names: list[str], ranks: Ranks = ALONE) -> Selection:
+        rows, *counts = map(int, _totals(ranks, len(self.labels), *self.selected.sum(0)))
+        return measure_selection(names, counts, rows)
 
 
 def join(parts: Iterable[T]) -> T:
@@ -207,7 +271,11 @@ class Shift(Struct, frozen=True):
 
 
 def calibrating_shift(
-    logits: Floats, labels: Floats, weights: Floats | None = None, imbalance: float = 0.0
+    logits: Floats,
+    labels: Floats,
+    weights: Floats | None = None,
+    imbalance: float = 0.0,
+    ranks: Ranks = ALONE,
 ) -> Shift:
     """The fitted shift, shrunk by its error. `imbalance` is the rows' `user_imbalance`.
 
@@ -221,12 +289,13 @@ def calibrating_shift(
     for _ in range(50):
         predicted = sigmoid(logits + fitted)
         spread = predicted * (1 - predicted) + 1e-12
-        step = float(np.clip(weights @ (labels - predicted) / (weights @ spread), -1, 1))
-        fitted += step
+        sums = weights @ (labels - predicted), weights @ spread, weights**2 @ spread
+        error, slope, noise, rows = _totals(ranks, *sums, len(labels))
+        fitted += (step := float(np.clip(error / slope, -1, 1)))
         if abs(step) < 1e-6:
             break
-    variance = float(weights**2 @ spread / (weights @ spread) ** 2) + USER_SPREAD**2 * imbalance
-    users = 1 / max(imbalance, 1 / len(labels))
+    variance = noise / slope**2 + USER_SPREAD**2 * imbalance
+    users = 1 / max(imbalance, 1 / rows)
     bound = float(stdtrit(max(users - 1, 1), 0.9995)) ** 2 * variance
     share = max(USUAL_SHIFT**2 / (USUAL_SHIFT**2 + variance), 1 - bound / max(fitted**2, bound))
     return Shift(fitted, variance**0.5, share * fitted)

@@ -1,3 +1,6 @@
+import tracemalloc
+
+import msgspec
 import numpy as np
 import pytest
 from scipy.special import expit
@@ -12,6 +15,7 @@ from aefs_rec.metrics import (
     quality_warnings,
     user_imbalance,
 )
+from tests.harness import on_ranks
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -35,6 +39,47 @@ def test_quality_equals_scikit_learns(weighted, decimals):
     aucs = [roc_auc_score(labels[r], logits[r], sample_weight=weights[r]) for r in mixed]
     expected = np.average(aucs, weights=[weights[rows].sum() for rows in mixed])
     assert quality.user_auc == pytest.approx(expected)
+
+
+def scored_rows(count, decimals):
+    generator = np.random.default_rng(0)
+    logits = generator.standard_normal(count).round(decimals).astype(np.float32)
+    labels = (generator.random(count) < expit(logits - 1)).astype(np.float32)
+    return logits, labels, generator.random(count), generator.integers(0, 300, count) * 2**54
+
+
+def measure_shares(world):
+    """The last rank has no rows, and the first has the lowest scores."""
+    found = []
+    for decimals in (-1, 0, 6):
+        rows = scored_rows(3000, decimals)
+        own = np.split(rows[0].argsort(), [1000, 3000])[world.rank]
+        logits, labels, weights, users = (one[own] for one in rows)
+        quality = measure_quality(logits, labels, weights, users, world)
+        found.append((quality, calibrating_shift(logits, labels, weights, 0.0, world)))
+    peaks = []
+    for own, ranks in ((slice(None), ()), (slice(world.rank, None, 3), (world,))):
+        rows = [one[own].copy() for one in scored_rows(150_000, 6)]
+        tracemalloc.start()
+        measure_quality(*rows, *ranks)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    return found, peaks[1] / peaks[0]
+
+
+def test_ranks_get_the_exact_metrics_from_their_own_rows():
+    found, memory = zip(*on_ranks(3, measure_shares), strict=True)
+    assert found[0] == found[1] == found[2] and max(memory) < 0.55
+    for decimals, (quality, shift) in zip((-1, 0, 6), found[0], strict=True):
+        logits, labels, weights, _ = rows = scored_rows(3000, decimals)
+        assert quality.auc == pytest.approx(
+            roc_auc_score(labels, logits, sample_weight=weights), abs=1e-12
+        )
+        for ours, alone in (
+            (quality, measure_quality(*rows)),
+            (shift, calibrating_shift(*rows[:3])),
+        ):
+            assert msgspec.to_builtins(ours) == pytest.approx(msgspec.to_builtins(alone))
 
 
 def test_one_class_has_a_log_loss_but_no_auc():

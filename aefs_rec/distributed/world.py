@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import fbgemm_gpu
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from aefs_rec.config.training import DeviceName
 from aefs_rec.distributed.process import default_environment, quiet_dependencies
@@ -55,6 +56,17 @@ class World:
         values: list[Any] = [None] * self.size if self.rank == 0 else []
         dist.gather_object(value, values or None, 0, self.host_group)
         return values
+
+    def exchange(self, counts: NDArray, *columns: NDArray) -> list[NDArray]:
+        """Sends each rank in turn so many rows of the columns. Returns what all have sent here."""
+        sent = torch.as_tensor(counts, dtype=torch.int64)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.host_group)
+        sizes, arrived = (received.tolist(), sent.tolist()), []
+        for column in map(torch.from_numpy, columns):
+            target = column.new_empty(int(received.sum()), *column.shape[1:])
+            dist.all_to_all_single(target, column, *sizes, self.host_group)
+            arrived.append(target.numpy())
+        return arrived
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone; every rank gets its result, or its reported error."""

@@ -35,18 +35,24 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+def _scored(
+    pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None]
+) -> Iterator[ScoredRows]:
+    """`blocks` are this rank's shares."""
+    for scored in pipeline.score(blocks):
+        mask = None if scored.choice.mask is None else scored.choice.mask.cpu()
+        yield ScoredRows.of(scored.block, scored.logits.cpu().numpy(), mask)
+        after_block()
+
+
 def measure_rows(
     pipeline: Pipeline,
     blocks: Iterator[Block],
     after_block: Callable[[], None],
     figures: Callable[[ScoredRows], T],
 ) -> T:
-    """`blocks` are this rank's shares. Rank 0 takes `figures` of all rows in order, for all."""
-    parts = []
-    for scored in pipeline.score(blocks):
-        mask = None if scored.choice.mask is None else scored.choice.mask.cpu()
-        parts.append(ScoredRows.of(scored.block, scored.logits.cpu().numpy(), mask))
-        after_block()
+    """For `figures` that need all rows in order, which rank 0 then holds. All ranks get them."""
+    parts = list(_scored(pipeline, blocks, after_block))
     gathered = zip(*pipeline.world.gather_on_first(parts), strict=True)
     return pipeline.world.on_first(lambda: figures(join(chain.from_iterable(gathered))))
 
@@ -54,27 +60,21 @@ def measure_rows(
 def evaluate(
     pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
 ) -> tuple[Quality, Selection]:
-    names = pipeline.schema.names
-    return measure_rows(
-        pipeline, blocks, after_block, lambda it: (it.quality(), it.selection(names))
-    )
+    rows, world = join(_scored(pipeline, blocks, after_block)), pipeline.world
+    return rows.quality(world), rows.selection(pipeline.schema.names, world)
 
 
 def validate(
     pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None], imbalance: float
 ) -> tuple[Quality, Shift | None]:
     """Fits the model's shift to the rows, if it is to be calibrated, and then measures it."""
+    rows, world = join(_scored(pipeline, blocks, after_block)), pipeline.world
     if not pipeline.config.train.calibrate:
-        return measure_rows(pipeline, blocks, after_block, ScoredRows.quality), None
-
-    def calibrated(rows: ScoredRows) -> tuple[Quality, Shift]:
-        logits = rows.logits - pipeline.method.shift.item()
-        shift = calibrating_shift(logits, rows.labels, rows.weights, imbalance)
-        return replace(rows, logits=logits + shift.applied).quality(), shift
-
-    quality, shift = measure_rows(pipeline, blocks, after_block, calibrated)
+        return rows.quality(world), None
+    logits = rows.logits - pipeline.method.shift.item()
+    shift = calibrating_shift(logits, rows.labels, rows.weights, imbalance, world)
     pipeline.method.shift.fill_(shift.applied)
-    return quality, shift
+    return replace(rows, logits=logits + shift.applied).quality(world), shift
 
 
 def _sample_of(data: Prepared, split: str) -> Block:

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
@@ -208,7 +207,8 @@ def _carry_over(
         kept = torch.from_numpy(ids >= 0)
         places, order = torch.from_numpy(now.place_of(ids))[kept].sort()
         sent = torch.searchsorted(places, torch.tensor([*starts, now.places])).diff()
-        places, values = _send(world, sent, places, values[kept][order])
+        arrived = world.exchange(sent.numpy(), places.numpy(), values[kept][order].numpy())
+        places, values = map(torch.from_numpy, arrived)
         moved, rows = moved + len(places), places - first
         if main and tables.admission:
             own = Owned(rows.to(tables.device), None)
@@ -216,12 +216,3 @@ def _carry_over(
             rows, values = tables.admission.main_rows(own).rows.cpu()[held], values[held]
         shard[rows.to(shard.device)] = values.to(shard.device)
     return sum(world.gather(moved))
-
-
-def _send(world: World, sent: Tensor, *columns: Tensor) -> list[Tensor]:
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=world.host_group)
-    arrived = [column.new_empty(int(received.sum()), *column.shape[1:]) for column in columns]
-    for target, column in zip(arrived, columns, strict=True):
-        dist.all_to_all_single(target, column, received.tolist(), sent.tolist(), world.host_group)
-    return arrived

@@ -191,7 +191,8 @@ def test_a_stored_run_is_a_start_even_if_its_file_has_grown(version, tmp_path):
 def shares_over_days(world, folder):
     """5,000 users come once a day, and the other rows go to 500 items, 10 times a day each."""
     shares, start = {}, None
-    for name, model in dict(a={"wide_share": 8 / 256}, b={}, c={}, d={}, e={}, f={}).items():
+    for name in "abcdef":
+        model = {} if start else {"wide_share": 8 / 256}
         random = np.random.default_rng(len(shares))
         item = random.permutation(5000) % 500
         rows = pd.DataFrame({"user": random.permutation(5000), "item": item})
