@@ -247,7 +247,7 @@ def sample(blocks: Iterable[Block]) -> list[Block]:
     """The first blocks, up to `SAMPLE_IDS`."""
     taken, ids = [], 0
     for block in blocks:
-        ends = np.arange(len(block) + 1) * block.ids.shape[1] + block.list_offsets
+        ends = np.arange(len(block) + 1) * block.row_size + block.list_offsets
         taken.append(block.slice(0, int(ends.searchsorted(SAMPLE_IDS - ids))))
         if (ids := ids + int(ends[-1])) >= SAMPLE_IDS:
             break
@@ -358,7 +358,7 @@ class UnknownCounter:
         for field in encoder.schema.fields:
             if (rate := rates.get(field.name)) is not None:
                 values = field.rows - 1 if field.table in encoder.vocabularies else 0
-                at_risk = min(values * min_counts[field.table] / rows, 0.75 * (1 - rate))
+                at_risk = min(values * min_counts.get(field.table, 0) / rows, 0.75 * (1 - rate))
                 usual[field.name] = UsualUnknown(rate, rate + at_risk)
         return usual
 

@@ -69,19 +69,25 @@ class Model(Generic[Rows]):
         return self.predict(selected, main())[0], selected, main
 
     def select(self, batch: Batch) -> Selected[Rows]:
-        lookup, aux, aux_rows, wide = batch.lookup, None, None, None
+        lookup, computed = batch.lookup, self.method.computed
+        aux = aux_rows = wide = has_wide = None
         if "aux" in self.method.table_widths:
             with self._phase("auxiliary lookup"):
                 counts = self._tables("wide", lookup) if self.method.ways else None
                 aux_rows = self._tables("aux", lookup)
                 if counts is not None:
                     wide = (held := counts())[:, 0]
-                    batch = replace(batch, has_wide=lookup.embed(held).dense()[:, :, 0] != 0)
-                aux = lookup.embed(aux_rows()).dense()
+                    has_wide = lookup.embed(held).dense()[:, :, 0] != 0
+                    batch = replace(
+                        batch, has_wide=has_wide | computed.mask if computed else has_wide
+                    )
+                aux = computed("aux", lookup.embed(aux_rows()), batch).dense()
         with self._phase("selection"):
             choice = self.method.choose(batch, aux)
-            if choice.mask is not None:
-                lookup = lookup.keep(choice.mask, wide)
+            if (mask := choice.mask) is not None:
+                if computed and has_wide is not None:
+                    mask = mask & has_wide
+                lookup = lookup.keep(mask, wide)
         return Selected(batch, choice, lookup, aux_rows)
 
     def fetch(self, selected: Selected[Rows]) -> Rows:
@@ -89,7 +95,8 @@ class Model(Generic[Rows]):
             return self._tables("main", selected.lookup)
 
     def embed(self, selected: Selected[Rows], main_rows: Tensor) -> Vectors:
-        return selected.lookup.embed(self.method.gate_rows(main_rows, selected.lookup))
+        looked_up = selected.lookup.embed(self.method.gate_rows(main_rows, selected.lookup))
+        return self.method.computed("main", looked_up, selected.batch)
 
     def predict(self, selected: Selected[Rows], main_rows: Tensor) -> Prediction:
         with self._phase("forward"):

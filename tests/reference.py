@@ -1,5 +1,7 @@
 """Small inputs, and the slow, plain PyTorch that the fast paths are checked against."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -21,6 +23,7 @@ SPARSE = Schema(MIXED.fields[:4])
 # With lists of up to `LONGEST` ids, the owners sum "friends" for a few hundred rows.
 LONG = Schema((*MIXED.fields[:5], Field("friends", "multi", "user", 5000), *MIXED.fields[5:]))
 LONGEST = 11
+RICH = Schema.of([*LONG.fields, Field("look", "dense", "look", 2, length=5)])
 
 
 def random_block(schema, rows, seed, longest=4):
@@ -34,7 +37,7 @@ def random_block(schema, rows, seed, longest=4):
         for field, length in zip(lists, row, strict=True)
         for _ in range(length)
     ]
-    return Block(
+    block = Block(
         ids=generator.integers(0, [f.rows for f in singles], (rows, len(singles)), dtype=np.int32),
         values=generator.standard_normal((rows, schema.count("dense")), dtype=np.float32),
         list_lengths=lengths,
@@ -42,6 +45,14 @@ def random_block(schema, rows, seed, longest=4):
         list_scales=generator.random(lengths.shape, dtype=np.float32),
         labels=generator.integers(0, 2, rows).astype(np.float32),
     )
+    if not schema.floats:
+        return block
+    vectors = generator.standard_normal((rows, schema.floats), dtype=np.float32)
+    for name, span in schema.vector_columns.items():
+        at = schema.names.index(name)
+        block.values[:, at - schema.count("sparse")] = missing = block.ids[:, at] == 0
+        vectors[missing, span] = 0
+    return replace(block, vectors=vectors)
 
 
 def slots(schema, block):

@@ -83,10 +83,10 @@ def train(world, settings, run):
     from aefs_rec.data.source import encode_files
     from aefs_rec.metrics import sigmoid
     from aefs_rec.training.evaluate import TrainedRun
-    from aefs_rec.training.job import load_data, train_on
+    from aefs_rec.training.job import data_of_run, train_on
     from aefs_rec.training.run_folder import RunFolder
 
-    train_on(world, settings, load_data(settings.data), run)
+    train_on(world, settings, data_of_run(settings, run), run)
     with closing(TrainedRun(RunFolder(run), world)) as trained:
         blocks = encode_files(settings.data.test_path, trained.encoder, labelled=False)
         return sigmoid(np.concatenate([trained.score(block).logits for block in blocks]))

@@ -11,7 +11,7 @@ from aefs_rec.config.section import Count, Positive, Section
 from aefs_rec.errors import UserError
 
 Format = Literal["criteo", "avazu", "kdd12", "movielens", "csv", "parquet", "jsonl"]
-Kind = Literal["sparse", "dense", "multi"]
+Kind = Literal["sparse", "dense", "multi", "vector", "time"]
 Side = Literal["user", "item", "context"]
 Transform = Literal["rank", "standard", "log", "none", "quantiles", "log_squared"]
 Combiner = Literal["sqrtn", "mean", "sum", "normal"]
@@ -19,6 +19,7 @@ DateOrder = Literal["dmy", "mdy"]
 HashRows = Annotated[int, Meta(ge=2, lt=2**31)]
 HeldOut = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
+MAX_VECTOR_LENGTH = 8192
 
 
 class FieldConfig(Section, frozen=True, omit_defaults=True):
@@ -49,6 +50,10 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
     """A value that stands for an empty slot of a list."""
     known_in_advance: bool = False
     """Keep the field even if it seems to give the label away."""
+    length: Annotated[int, Meta(ge=1, le=MAX_VECTOR_LENGTH)] | None = None
+    """The floats of a vector. Without it, as many as most training rows have."""
+    zone: Text | None = None
+    """In which a time's hour and weekday are told, such as Europe/Paris. Without it, UTC."""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -61,13 +66,14 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
     @property
     def has_tokens(self) -> bool:
         """Whether the field's rows come from a vocabulary or a hash."""
-        return self.kind != "dense" or self.transform == "log_squared"
+        return self.kind in ("sparse", "multi") or self.transform == "log_squared"
 
     @property
     def reading(self) -> str:
         """Equal for two settings of a field that clean its cells alike."""
         lists = self.separator, self.max_length, self.padding, self.combiner == "normal"
-        return repr((self.name, self.kind, self.has_tokens, *lists * (self.kind == "multi")))
+        own = {"multi": lists, "vector": (self.length,), "time": (self.zone or "UTC",)}
+        return repr((self.name, self.kind, self.has_tokens, *own.get(self.kind, ())))
 
     def check(self) -> None:
         multi = self.kind == "multi"
@@ -75,6 +81,8 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
             ("transform", self.kind == "dense", 'kind = "dense"'),
             ("buckets", self.transform == "quantiles", 'transform = "quantiles"'),
             ("combiner separator max_length padding", multi, 'kind = "multi"'),
+            ("length", self.kind == "vector", 'kind = "vector"'),
+            ("zone", self.kind == "time", 'kind = "time"'),
             ("table min_count hash_rows", self.has_tokens, "a sparse or multi field"),
         ):
             for setting in settings.split():
@@ -168,7 +176,9 @@ class DataConfig(Section, frozen=True):
         for field in fields:
             sharing = [other for other in fields if other.table_name == field.table_name]
             if not field.has_tokens and len(sharing) > 1:
-                raise UserError(f"The table of the dense field {field.name!r} cannot be shared.")
+                raise UserError(
+                    f"The table of the {field.kind} field {field.name!r} cannot be shared."
+                )
             for setting in ("min_count", "hash_rows") if field.has_tokens else ():
                 values = {getattr(other, setting) for other in sharing} - {None}
                 if len(values) > 1:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aefs_rec.config.data import DataConfig, DateOrder, FieldConfig
+from aefs_rec.config.data import MAX_VECTOR_LENGTH, DataConfig, DateOrder, FieldConfig
 from aefs_rec.data.source import Source
 from aefs_rec.errors import UserError
 from aefs_rec.features import cells as rules
@@ -20,6 +20,7 @@ from aefs_rec.features.multi_value import (
     SEPARATORS,
     join_lists,
     list_lengths,
+    read_floats,
     read_lists,
 )
 from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, among, find_columns, fold
@@ -27,6 +28,8 @@ from aefs_rec.features.vocabulary import hash_tokens, mix
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, 2**15
 """Both are for each class, so that rare positives are all there."""
+_FEWEST_ROWS, _LONG_CELL = 2**11, 256
+"""A cell of more bytes, as a long list or a vector is, counts as many."""
 _KEPT_VALUES = 2**14
 """With fewer distinct values a tally is exact. With more, it is good to about 1%."""
 _TYPED = "\x1f"
@@ -256,6 +259,35 @@ class Column:
         field = FieldConfig(self.name, "multi", separator=separator, max_length=MAX_LIST_LENGTH)
         return read_lists(field, [self.cells.values], "{ " * (self.list_separator == ""))
 
+    @cached_property
+    def _floats(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first distinct cells as lists of numbers, and the lengths of those with any."""
+        values, lengths = read_floats(self.name, self.values[:200])
+        return values, lengths[lengths > 0]
+
+    @property
+    def vector_length(self) -> int:
+        """The values that most cells have."""
+        return int(np.bincount(self._floats[1], minlength=1).argmax())
+
+    @property
+    def holds_vectors(self) -> bool:
+        fits = self.holds_floats and self.vector_length <= MAX_VECTOR_LENGTH
+        return fits and bool(np.mean(self._floats[1] == self.vector_length) > 0.9)
+
+    @cached_property
+    def holds_floats(self) -> bool:
+        """Whether its cells are lists of measurements, and not of ids."""
+        marks = r"[\[{(|;^\x1f]|\d[, ]+-?\d+\.\d|\.\d+[, ]+-?\d"
+        if not pc.match_substring_regex(self.values[:200], marks).true_count or self.is_numeric:
+            return False
+        values, lengths = self._floats
+        if self.spelling.kind or np.count_nonzero(np.isnan(values)) >= 0.1 * len(values):
+            return False
+        # Tags such as 1.5 and 2.0 come in short lists of any length, and there are few of them.
+        varied, even = len(np.unique(values)) > 50, np.ptp(lengths) == 0 and lengths[0] > 2
+        return bool(np.mean(values != np.floor(values)) > 0.1 and (varied or even))
+
     def is_amount(self, positive: Mask) -> bool:
         if not self.is_numeric or self.share(r"[+-]?(0\d+|\d{17,})"):
             return self.spelling.kind == "duration"
@@ -347,9 +379,10 @@ class Sample:
 
     @classmethod
     def draw(cls, config: DataConfig, source: Source) -> Self:
-        names, nested = _wanted_columns(config, source)
+        names, nested, cells = _wanted_columns(config, source)
         select = partial(find_columns, required=[*filter(None, [config.label]), *names])
         most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(names) + 1), 1))
+        most = min(most, max(_SAMPLE_CELLS // cells, _FEWEST_ROWS))
 
         def read(table: pa.Table) -> tuple[Numbers, pa.Table, dict[str, Tally]]:
             at = select(table.column_names)
@@ -387,8 +420,9 @@ class Sample:
         return cls(columns, nested, labels, weights)
 
 
-def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict[str, str]]:
-    """Those that are or may be fields, or may be the time. And the nested ones, which cannot."""
+def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict[str, str], int]:
+    """Those that are or may be fields, or may be the time; the nested ones, which cannot; and the
+    cells that a row counts as."""
     head = next(source.map(lambda table: table[:1000], labelled=True))
     listed = [name for field in config.fields for name in field.sources]
     named = [*filter(None, (config.label, config.weight, config.time, config.user))]
@@ -410,10 +444,20 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
         may_be_field = not (listed or saved_index or among(name, config.ignore))
         if may_be_field or Column(name, as_text(name, column), None, config).holds_times:
             names.append(name)
-    return list(dict.fromkeys(names)), nested
+    wanted = {*map(fold, names)}
+    pairs = zip(head.column_names, head[:50].columns, strict=True)
+    first = (as_text(name, one) for name, one in pairs if fold(name) in wanted)
+    sizes = (text.nbytes // len(text) for text in first)
+    return (
+        list(dict.fromkeys(names)),
+        nested,
+        1 + sum(size // 4 if size > _LONG_CELL else 1 for size in sizes),
+    )
 
 
 def as_text(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if rules.is_list(getattr(column.type, "storage_type", pa.null())):  # as a tensor's is
+        column = rules.whole(column).storage
     if rules.is_list(column.type):
         joined = join_lists(rules.whole(column), as_text(name, pc.list_flatten(column)), _TYPED)
         return pc.utf8_replace_slice(joined, 0, 0, _TYPED)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import tomli_w
 from msgspec.structs import replace
 
-from aefs_rec.config.data import DataConfig, FieldConfig
+from aefs_rec.config.data import MAX_VECTOR_LENGTH, DataConfig, FieldConfig
 from aefs_rec.data.columns import EVENT_TIME, HISTORY, ID, ITEM, TAGS, Column, Sample
 from aefs_rec.data.readers import RAW_FORMATS
 from aefs_rec.data.source import Source, training_sources
@@ -35,6 +36,14 @@ DEFAULT_MIN_COUNT = 2
 """Above 1, so that some training rows reach the unknown row and train it."""
 _OTHER_TIME = r"(.*_)?(birth|dob|sign_?up|regist|join|releas|publish|upload|expir|last|first).*"
 _EVENT_ID = r".*(request|session|impression|query|search|event|visit|page_?view).*"
+_KINDS = {
+    "sparse": "sparse",
+    "dense": "dense",
+    "multi": "multi-valued",
+    "vector": "vectors",
+    "time": "hour and weekday, in UTC",
+}
+_WEEK = 7 * 86_400
 BY_TIME = "Split by time, at"
 _KEEP = "To keep one, list it in [[data.fields]] with known_in_advance = true."
 
@@ -116,7 +125,7 @@ def make_recipe(
         found.fields.sort(key=lambda field: order.get(field.name, len(order)))
     lines = [
         f"Assumed {words}: {name_some(names, 40)}"
-        for kind, words in (("sparse", "sparse"), ("dense", "dense"), ("multi", "multi-valued"))
+        for kind, words in _KINDS.items()
         if (names := [one.name for one in found.fields if one.kind == kind]) and not config.fields
     ]
     left_out = {name: why for name, why in found.left_out.items() if name != found.time}
@@ -158,20 +167,25 @@ def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
     """`splits` is whether any rows are to be held out."""
     columns, positive = sample.columns, sample.labels > (_label_threshold(config, sample) or 0)
     leaks = {name: column.leak(positive, sample.weights) for name, column in columns.items()}
-    time = config.time
-    if splits and config.split == "auto" and not time:
-        time = _event_time([one for name, one in columns.items() if not leaks[name]], positive)
+    honest = [one for name, one in columns.items() if not leaks[name]]
+    event = config.time or _event_time(honest, positive)
+    time = event if splits and config.split == "auto" else config.time
     fields, left_out = _listed(config), dict[str, str]()
     if not config.fields:
         usable = {k: one for k, one in columns.items() if not among(k, [time, *config.ignore])}
         fields, left_out = _draft_fields(usable, leaks, positive, config)
         left_out |= {name: f"holds {type}" for name, type in sample.nested.items()}
         left_out |= {time: "holds times, by which the rows are split"} if time else {}
+        if event and not among(event, config.ignore) and _spans_a_week(columns[event]):
+            fields.append(FieldConfig(event, "time", zone="UTC"))
+            left_out.pop(event, None)
     public = RAW_FORMATS[config.format].fields if config.format in RAW_FORMATS else ()
     for field in (one for one in fields if not one.known_in_advance and one not in public):
         if reason := next(filter(None, map(leaks.get, field.sources)), None):
             left_out[field.name] = reason
-    fields = [field for field in fields if field.name not in left_out]
+    fields = [
+        _completed(one, columns[one.sources[0]]) for one in fields if one.name not in left_out
+    ]
 
     spellings = {time: columns[time].spelling} if time else {}
     tables = Counter(field.table_name for field in fields)
@@ -182,6 +196,39 @@ def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
             spellings[field.sources[0]] = spelling
     spellings = {name: one for name, one in spellings.items() if one != Spelling()}
     return Inference(fields, time, spellings, left_out)
+
+
+def _spans_a_week(column: Column) -> bool:
+    """In a shorter log, an hour of the week is the absolute time."""
+    return (
+        column.has_clock
+        and column.numbers is not None
+        and bool(np.nanmax(column.numbers) - np.nanmin(column.numbers) >= _WEEK)
+    )
+
+
+def _completed(field: FieldConfig, column: Column) -> FieldConfig:
+    """With a vector's length. Refuses a column that cannot be of the field's kind."""
+    if field.kind == "vector" and not field.length:
+        if not 0 < column.vector_length <= MAX_VECTOR_LENGTH:
+            raise UserError(
+                f"Field {field.name!r}: its column holds no lists of 1 to {MAX_VECTOR_LENGTH:,} "
+                "numbers, as a vector's must."
+            )
+        return replace(field, length=column.vector_length)
+    if field.kind == "multi" and not field.columns[1:] and column.holds_vectors:
+        raise UserError(
+            f"Field {field.name!r} holds lists of decimals, which would be read as ids. Give it "
+            'kind = "vector".'
+        )
+    if field.kind == "time" and column.is_numeric and column.numbers is not None:
+        middle = pa.array([np.nanmedian(column.numbers).round()])
+        if not rules.Cells.of(field.name, middle, Spelling("time")).times()[0] > 3e8:
+            raise UserError(
+                f"Field {field.name!r} holds numbers such as {middle[0].as_py():.0f}, which are "
+                'not Unix times since 1980. An hour or a weekday by itself has kind = "sparse".'
+            )
+    return field
 
 
 def _listed(config: DataConfig) -> list[FieldConfig]:
@@ -246,6 +293,8 @@ def _field(column: Column, positive: Mask, config: DataConfig) -> FieldConfig:
     of_user = name in USER_NAMES or name.startswith("user_")
     of_item = name in ITEM_NAMES or name.startswith("item_")
     field = FieldConfig(column.name, side="user" if of_user else "item" if of_item else "context")
+    if column.holds_floats:
+        return replace(field, kind="vector")
     if column.list_separator is None:
         return replace(field, kind="dense") if column.is_amount(positive) else field
     longest = MAX_LIST_LENGTH if list_lengths(column.lists()).max() == MAX_LIST_LENGTH else None
@@ -260,11 +309,8 @@ def _objection(field: FieldConfig, column: Column) -> str | None:
         return "has a value in one row only"
     if column.has_clock:
         return "holds times, which later rows will not repeat"
-    if field.kind == "multi":
-        decimals = matches(column.lists().values.dictionary, r"-?\d+\.\d{5,}(e-\d+)?").mean() > 0.5
-        return (
-            "holds vectors of decimals, and a list's values are read as ids" if decimals else None
-        )
+    if field.kind == "vector" and not column.holds_vectors:
+        return f"holds lists of decimals, but not of one length up to {MAX_VECTOR_LENGTH:,}"
     unique = column.tally.distinct >= max(0.95 * column.tally.total, 20)
     if field.kind == "sparse" and unique:
         return "differs in nearly every row, like a row id"
@@ -312,6 +358,8 @@ def _shared_table(column: Column, sparse: list[Column]) -> str | None:
 
 
 def _spelling(field: FieldConfig, column: Column) -> Spelling:
+    if field.kind == "vector":
+        return Spelling()
     if field.kind == "multi":
         items = column.lists(field.separator).values.dictionary
         marks = [
@@ -359,6 +407,10 @@ def draft_config(config: DataConfig) -> str:
 
 
 def _describe(field: FieldConfig, column: Column, min_count: int) -> str:
+    if field.kind == "vector":
+        return f"{field.length:,} floats a row."
+    if field.kind == "time":
+        return "Its hour and its weekday. Name your users' zone, if it has summer time."
     if field.kind == "dense":
         numbers, missing = column.numbers, f"{1 - column.present:.1%} missing."
         span = "" if numbers is None else f"From {np.nanmin(numbers):g} to {np.nanmax(numbers):g}; "

@@ -20,7 +20,8 @@ from aefs_rec.data.files import File
 from aefs_rec.data.source import Source
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Recipe
-from aefs_rec.features.vocabulary import Keys, hash_tokens, mix
+from aefs_rec.features.multi_value import floats_of
+from aefs_rec.features.vocabulary import Keys, hash_floats, hash_tokens, mix
 
 NEW = -1
 """In place of a row's earlier split: no ancestor has read it."""
@@ -260,6 +261,8 @@ def _hashes(column: pa.Array, name: str) -> Keys:
     if pa.types.is_large_list(column.type):
         totals = np.append(np.uint64(0), _hashes(column.values, name).cumsum())
         return np.diff(totals[column.offsets.to_numpy()])
+    if pa.types.is_fixed_size_list(column.type):
+        return hash_floats(floats_of(column)) * salt
     if pa.types.is_dictionary(column.type):
         return (hash_tokens(column.dictionary) * salt).take(column.indices.to_numpy())
     numbers = np.nan_to_num(column.to_numpy().clip(-1e38, 1e38), nan=3e38).astype(np.float32)

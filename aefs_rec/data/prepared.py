@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -165,6 +165,7 @@ def record_type(encoder: Encoder) -> np.dtype:
     ]
     parts += [("weights", "<f4")] if encoder.recipe.weight else []
     parts += [("users", "<i8")] if encoder.recipe.user else []
+    parts += [("vectors", "<f4", (encoder.schema.floats,))] if encoder.schema.floats else []
     parts += [("list_start", "<i8")] if multi else []
     return np.dtype(parts)
 
@@ -354,4 +355,4 @@ class FieldSubset(Prepared):
     def batches(self, *arguments: Any, **options: Any) -> Iterator[Block]:
         for block in self._whole.batches(*arguments, **options):
             narrow = assemble(self.schema, len(block), [(self._whole.schema, block)])
-            yield replace(narrow, labels=block.labels, weights=block.weights, users=block.users)
+            yield narrow.labelled_as(block)

@@ -17,7 +17,7 @@ from aefs_rec.data.source import Source
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.vocabulary import GOLDEN, mix
+from aefs_rec.features.vocabulary import GOLDEN, hash_floats, mix
 
 SPLITS = ("train", "valid", "test")
 FREE, SKIPPED = -1, 3
@@ -173,7 +173,8 @@ class Repeats:
         lists = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
         keys = np.diff(lists[block.list_offsets])
         times = [batch["time"].to_numpy().view(np.uint64)] if self._timed else []
-        for column in (*block.ids.T[self._own], *block.values.view(np.uint32).T, *times):
+        floats = [] if block.vectors is None else [hash_floats(block.vectors)]
+        for column in (*block.ids.T[self._own], *block.values.view(np.uint32).T, *times, *floats):
             keys = keys * GOLDEN + column.astype(np.uint64)
         keys = mix(keys)
         rows = np.flatnonzero(keys < 2.0**64 * _COMPARED_ROWS / self._ends[-1])

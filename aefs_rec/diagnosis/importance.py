@@ -30,7 +30,7 @@ class RowSample:
     def add(self, block: Block) -> Block:
         keys = mix(np.arange(self._met, self._met + len(block), dtype=np.uint64))
         self._met += len(block)
-        ids = (block.ids.size + len(block.list_ids)) / max(len(block), 1)
+        ids = block.row_size + len(block.list_ids) / max(len(block), 1)
         self._most = min(self._most, max(int(SAMPLE_IDS / max(ids, 1)), 2))
         kept = np.flatnonzero(keys <= self._limit)
         self._keys = np.append(self._keys, keys[kept])

@@ -199,7 +199,7 @@ class DeviceBatcher(Batcher):
         super().__init__(schema)
         self.fields, self.ids = len(schema), schema.total_rows
         self.all_capacity, self.main_capacity = Capacity(exact), Capacity(exact)
-        self._router, self._device = router, device
+        self._router, self._device, self._floats = router, device, schema.floats
         self._list_room, self._packing = None if exact else Capacity(exact), threading.Lock()
         places = router.layout.places
         starts = (torch.arange(router.size + 1) * router.shard_rows).clamp(max=places)
@@ -225,14 +225,16 @@ class DeviceBatcher(Batcher):
         ids = [block.ids, block.list_ids, np.zeros(padding + 1, np.int32)]
         integers = [[self.digests(block).view(np.int32)], ids, lengths]
         factors = [self.factors(block)] if self.sparse < self.fields else []
-        targets = ([] if column is None else [column] for column in (block.labels, block.weights))
-        floats = [factors, [block.ids.size + len(block.list_ids)], *targets]
+        by_row = (
+            [] if one is None else [one] for one in (block.labels, block.weights, block.vectors)
+        )
+        floats = [factors, [block.ids.size + len(block.list_ids)], *by_row]
         return Packed.of(integers, floats, len(block), pinned=self._device.type == "cuda")
 
     def route(self, packed: Packed) -> Batch:
         """Of words that are on the device."""
         digests, ids, lengths, *floats = packed.words.split_with_sizes(packed.sizes)
-        factors, id_count, labels, weights = (part.view(torch.float32) for part in floats)
+        factors, id_count, labels, weights, vectors = (part.view(torch.float32) for part in floats)
         samples, singles, layout = packed.samples, self.singles, self._router.layout
         places, shape = torch.full_like(ids, layout.places), (samples, singles)
         of_singles, of_lists = places[: samples * singles], places[samples * singles :]
@@ -260,6 +262,7 @@ class DeviceBatcher(Batcher):
             digests.view(torch.int64),
             labels if len(labels) == samples else None,
             weights if len(weights) else None,
+            vectors=vectors.view(samples, self._floats) if self._floats else None,
         )
 
     def ask(

@@ -65,6 +65,8 @@ class Batch:
     """Both [samples]."""
     has_wide: Tensor | None = None
     """[samples, fields]: the slots that have a main row, if not all."""
+    vectors: Tensor | None = None
+    """[samples, floats]: the vector fields, side by side."""
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -85,9 +87,11 @@ class Batcher:
 
     def __call__(self, block: Block) -> Batch:
         lengths, digests = torch.tensor(block.list_lengths), torch.from_numpy(self.digests(block))
-        labels = None if block.labels is None else torch.tensor(block.labels)
-        weights = None if block.weights is None else torch.tensor(block.weights)
-        return Batch(self.lookup(block), lengths, digests, labels, weights)
+        labels, weights, vectors = (
+            None if one is None else torch.tensor(one)
+            for one in (block.labels, block.weights, block.vectors)
+        )
+        return Batch(self.lookup(block), lengths, digests, labels, weights, vectors=vectors)
 
     def lookup(self, block: Block) -> Lookup:
         return SlotLookup(block.ids + self.first_ids, block.values)

@@ -43,6 +43,9 @@ class Vectors(Protocol):
     def scaled(self, gates: Tensor) -> "Vectors":
         """Each vector times its gate in [samples, fields]."""
 
+    def filled(self, fields: Tensor, values: Tensor) -> "Vectors":
+        """With [samples, len(fields), width] in these fields' slots. Either is zero in each."""
+
 
 @dataclass(frozen=True)
 class DenseVectors:
@@ -65,6 +68,9 @@ class DenseVectors:
 
     def scaled(self, gates: Tensor) -> "DenseVectors":
         return DenseVectors(self.values * gates.unsqueeze(2))
+
+    def filled(self, fields: Tensor, values: Tensor) -> "DenseVectors":
+        return DenseVectors(self.values.index_add(1, fields, values))
 
 
 class _PairProducts(torch.autograd.Function):
@@ -108,6 +114,11 @@ class DistinctVectors:
     def rows(self) -> Tensor:
         return self.bags if self.pooling is None else self.pooling.sum(self.bags)
 
+    @cached_property
+    def sums(self) -> Tensor:
+        """[samples, width]"""
+        return self.slots.sum(self.rows, self.weights, self.fields)
+
     def linear(self, weight: Tensor, onto: Tensor) -> Tensor:
         if len(self.slots.slot_offsets) <= FEW_SAMPLES * self.fields:
             return DenseVectors(self.dense()).linear(weight, onto)
@@ -120,11 +131,10 @@ class DistinctVectors:
         return self.slots.sum(projected, self.weights, self.fields).add_(onto)
 
     def pair_products(self, scale: float, onto: Tensor) -> Tensor:
-        sums = self.slots.sum(self.rows, self.weights, self.fields)
         squares = self.rows.square().sum(1, keepdim=True)
         weights = None if self.weights is None else self.weights.square()
         squares = self.slots.sum(squares, weights, self.fields).squeeze(1)
-        return onto.add(sums.square().sum(1) - squares, alpha=scale / 2)
+        return onto.add(self.sums.square().sum(1) - squares, alpha=scale / 2)
 
     def dense(self) -> Tensor:
         vectors = self.slots.sum(self.rows, self.weights)
@@ -133,6 +143,41 @@ class DistinctVectors:
     def scaled(self, gates: Tensor) -> "DistinctVectors":
         gates = gates.flatten()
         return replace(self, weights=gates if self.weights is None else self.weights * gates)
+
+    def filled(self, fields: Tensor, values: Tensor) -> "FilledVectors":
+        return FilledVectors(self, fields, DenseVectors(values))
+
+
+@dataclass(frozen=True)
+class FilledVectors:
+    """Distinct rows, and a few fields that have a vector for each sample."""
+
+    distinct: DistinctVectors
+    own_fields: Tensor
+    own: DenseVectors
+
+    @property
+    def fields(self) -> int:
+        return self.distinct.fields
+
+    def linear(self, weight: Tensor, onto: Tensor) -> Tensor:
+        own = self.own.linear(weight.index_select(0, self.own_fields), onto)
+        return self.distinct.linear(weight, own)
+
+    def pair_products(self, scale: float, onto: Tensor) -> Tensor:
+        between = (self.distinct.sums * self.own.values.sum(1)).sum(1)
+        within = self.own.pair_products(scale, self.distinct.pair_products(scale, onto))
+        return within.add(between, alpha=scale)
+
+    def dense(self) -> Tensor:
+        return self.distinct.dense().index_add(1, self.own_fields, self.own.values)
+
+    def scaled(self, gates: Tensor) -> "FilledVectors":
+        own = self.own.scaled(gates.index_select(1, self.own_fields))
+        return FilledVectors(self.distinct.scaled(gates), self.own_fields, own)
+
+    def filled(self, fields: Tensor, values: Tensor) -> DenseVectors:
+        return DenseVectors(self.dense()).filled(fields, values)
 
 
 # A product of fewer multiplications than this is over before other threads have woken.

@@ -77,10 +77,12 @@ class _Graph(nn.Module):
         factors: Tensor,
         digests: Tensor,
         ids: Tensor | None = None,
+        vectors: Tensor | None = None,
         list_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         lengths = digests.unsqueeze(1)[:, :0] if list_ids is None else (list_ids >= 0).sum(2)
-        batch = Batch(PaddedLookup(ids, list_ids, factors, self.main_rows), lengths, digests)
+        lookup = PaddedLookup(ids, list_ids, factors, self.main_rows)
+        batch = Batch(lookup, lengths, digests, vectors=vectors)
         model = Model(self.method, lambda name, _: partial(self.get_buffer, name))
         logits, selected, _ = model(batch)
         mask = selected.choice.mask

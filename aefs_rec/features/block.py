@@ -1,7 +1,7 @@
 """Encoded rows: what the reader yields and a batch is made from."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,9 +47,16 @@ class Block:
     """[n] sample weights."""
     users: NDArray[np.int64] | None = None
     """[n]: equal for the rows of one user, for per-user AUC."""
+    vectors: NDArray[np.float32] | None = None
+    """[n, floats]: the vector fields side by side, standardised, if there are any."""
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def row_size(self) -> int:
+        """The ids that a row has beside its lists. Eight of a vector's floats count as one."""
+        return self.ids.shape[1] + (0 if self.vectors is None else self.vectors.shape[1] // 8)
 
     @cached_property
     def list_offsets(self) -> NDArray[np.int64]:
@@ -75,19 +82,20 @@ class Block:
         return self._select(lambda array: array.take(rows, axis=0), self.list_ids[positions])
 
     def _select(self, pick: Callable[[NDArray], NDArray], list_ids: NDArray[np.int32]) -> "Block":
-        return Block(
-            pick(self.ids),
-            pick(self.values),
-            pick(self.list_lengths),
-            list_ids,
-            pick(self.list_scales),
-            None if self.labels is None else pick(self.labels),
-            None if self.weights is None else pick(self.weights),
-            None if self.users is None else pick(self.users),
-        )
+        by_row = self.arrays().items()
+        return Block(list_ids=list_ids, **{n: pick(one) for n, one in by_row if n != "list_ids"})
+
+    def arrays(self) -> dict[str, NDArray]:
+        """Those that it has."""
+        return {name: one for name in _ARRAYS if (one := getattr(self, name)) is not None}
+
+    def labelled_as(self, other: "Block") -> "Block":
+        """These features, with all else that the other has of the same rows."""
+        return replace(self, **{n: getattr(other, n) for n in _ARRAYS if n not in FEATURES})
 
 
-FEATURES = ("ids", "values", "list_lengths", "list_ids", "list_scales")
+_ARRAYS = [one.name for one in fields(Block)]
+FEATURES = ("ids", "values", "list_lengths", "list_ids", "list_scales", "vectors")
 """The arrays of a block that a model reads."""
 
 
@@ -104,7 +112,7 @@ def occurrences(schema: Schema, block: Block) -> tuple[NDArray, NDArray, NDArray
 def assemble(schema: Schema, rows: int, parts: Iterable[tuple[Schema, Block]]) -> Block:
     """Each field from the last part that has it. A part of one row stands for all rows.
 
-    A field that no part has is unknown: row 0, the factor 0 or an empty list.
+    A field that no part has is unknown: row 0, the factor 0, an empty list or zeros.
     """
     sparse, multi = schema.count("sparse"), schema.count("multi")
     singles = len(schema) - multi
@@ -113,9 +121,15 @@ def assemble(schema: Schema, rows: int, parts: Iterable[tuple[Schema, Block]]) -
     lengths, scales = np.zeros((rows, multi), np.int32), np.ones((rows, multi), np.float32)
     lists = [np.zeros(0, np.int32)] * multi
     positions = {name: position for position, name in enumerate(schema.names)}
+    spans = schema.vector_columns
+    vectors = np.zeros((rows, schema.floats), np.float32) if spans else None
     for part, block in parts:
         if len(block) != rows:
             block = block.take(np.zeros(rows, np.int64))
+        if vectors is not None and block.vectors is not None:
+            for name, span in part.vector_columns.items():
+                if name in spans:
+                    vectors[:, spans[name]] = block.vectors[:, span]
         own_singles, counts = block.ids.shape[1], block.list_lengths
         starts = np.cumsum(counts).reshape(counts.shape) - counts
         for source, field in enumerate(part.fields):
@@ -130,10 +144,10 @@ def assemble(schema: Schema, rows: int, parts: Iterable[tuple[Schema, Block]]) -
             ids[:, target] = block.ids[:, source]
             if field.kind == "dense":  # These come last, so they are counted from the end.
                 values[:, target - singles] = block.values[:, source - own_singles]
-    return Block(ids, values, lengths, interleave(lists, lengths), scales)
+    return Block(ids, values, lengths, interleave(lists, lengths), scales, vectors=vectors)
 
 
 def concatenate(blocks: Sequence[Block]) -> Block:
     """With the labels, weights and users, where the first block has them."""
-    names = [one.name for one in fields(Block) if getattr(blocks[0], one.name) is not None]
+    names = blocks[0].arrays()
     return Block(**{n: np.concatenate([getattr(block, n) for block in blocks]) for n in names})

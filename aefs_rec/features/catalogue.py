@@ -24,7 +24,7 @@ from aefs_rec.features.block import FEATURES, Block, assemble, concatenate
 from aefs_rec.features.cells import is_empty, whole
 from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.features.schema import ITEM_NAMES, USER_NAMES, Schema, fold
-from aefs_rec.features.vocabulary import Calendar, Keys, Vocabulary, hash_tokens, mix
+from aefs_rec.features.vocabulary import Calendar, Keys, Vocabulary, hash_floats, hash_tokens, mix
 
 CATALOGUE, CATALOGUE_IDS = "catalogue.safetensors", ("users.parquet", "items.parquet")
 STEADY = 0.1
@@ -78,8 +78,8 @@ class Catalogue:
             entities = getattr(self, side)
             table = pa.table({"id": entities.ids}, metadata={"column": entities.column})
             pq.write_table(table, folder / file, use_dictionary=False)
-            for name in FEATURES:
-                arrays[f"{side}.{name}"] = np.ascontiguousarray(getattr(entities.features, name))
+            for name, array in entities.features.arrays().items():
+                arrays[f"{side}.{name}"] = np.ascontiguousarray(array)
             arrays[f"{side}.days"] = entities.days
         save_file(arrays, folder / CATALOGUE)
 
@@ -94,7 +94,7 @@ class Catalogue:
             with read(file, pq.ParquetFile) as parquet:
                 table = parquet.read(use_threads=False)
             column = (table.schema.metadata or {}).get(b"column", b"").decode() or column
-            features = Block(*(arrays[f"{side}.{name}"] for name in FEATURES))
+            features = Block(**{name: arrays.get(f"{side}.{name}") for name in FEATURES})
             days = arrays.get(f"{side}.days", np.zeros(len(table), np.float32))
             return Entities(column, whole(table["id"]), features, days)
 
@@ -270,6 +270,9 @@ def _digests(schema: Schema, block: Block) -> Keys:
     """[rows, fields]: equal where a field's values are."""
     singles = block.ids.astype(np.uint64)
     singles[:, schema.count("sparse") :] += block.values.view(np.uint32).astype(np.uint64) << 1
+    if block.vectors is not None:
+        for name, span in schema.vector_columns.items():
+            singles[:, schema.names.index(name)] += hash_floats(block.vectors[:, span])
     totals = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
     sums = np.diff(totals[np.append(0, block.list_lengths.cumsum())])
     return np.hstack([singles, sums.reshape(block.list_lengths.shape)])

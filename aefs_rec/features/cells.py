@@ -170,7 +170,8 @@ class Cells:
         cls, name: str, column: pa.Array | pa.ChunkedArray, spelling: Spelling = AS_WRITTEN
     ) -> Self:
         if pa.types.is_nested(column.type):
-            advice = 'give it kind = "multi"' if is_list(column.type) else "add it to data.ignore"
+            kinds = 'give it kind = "multi" or "vector"'
+            advice = kinds if is_list(column.type) else "add it to data.ignore"
             raise UserError(f"column {name!r} holds {column.type}, not single values; {advice}.")
         if isinstance(column.type, pa.BaseExtensionType):
             column = spelled_out(column)
@@ -327,17 +328,14 @@ class Cells:
         """Unix seconds, in UTC unless a zone is named. With no spelling, numbers stay numbers."""
         if pa.types.is_timestamp(self.values.type) or pa.types.is_date(self.values.type):
             return _in_seconds(self.values, pa.timestamp("us"))
+        is_typed = pa.types.is_integer(self.values.type) or self.values.type == pa.float64()
+        if is_typed and (times := self._counted_times(decimal)) is not None:
+            return times
         text = self.text()
         text = pc.if_else(missing := matches(text, MISSING), "", text)
-        if (missing | matches(text, f"{WITH_POINT}|{WITH_COMMA}")).all():
-            numbers = replace(self, spelling=AS_WRITTEN).numbers(decimal)
-            largest = np.abs(np.nan_to_num(numbers)).max(initial=1)
-            if self.spelling.kind != "time":
-                return numbers
-            if largest < 1e5:  # A spreadsheet counts days from the end of 1899.
-                return np.round((numbers - 25_569) * 86_400)
-            if not 19e6 < largest < 22e6:  # Else they are dates such as 20240331.
-                return numbers / 1000.0 ** max(np.ceil(np.log10(largest / 1e11) / 3), 0)
+        counted = (missing | matches(text, f"{WITH_POINT}|{WITH_COMMA}")).all()
+        if counted and (times := self._counted_times(decimal)) is not None:
+            return times
         for zone in (None, "UTC"):
             with suppress(pa.ArrowInvalid):
                 iso = pc.if_else(missing, None, text).cast(pa.timestamp("ns", zone))
@@ -353,6 +351,27 @@ class Cells:
         times = days + _clock_seconds(clock) - offset
         self.refuse(np.isnan(times) & ~missing, "which is not a time such as 2024-03-31 18:05.")
         return times
+
+    def _counted_times(self, decimal: str | None) -> Numbers | None:
+        """Of numbers, unless they are dates such as 20240331."""
+        numbers = replace(self, spelling=AS_WRITTEN).numbers(decimal)
+        largest = np.abs(numbers[np.isfinite(numbers)]).max(initial=1)
+        if self.spelling.kind != "time":
+            return numbers
+        if largest < 1e5:  # A spreadsheet counts days from the end of 1899.
+            return np.round((numbers - 25_569) * 86_400)
+        if 19e6 < largest < 22e6:
+            return None
+        return numbers / 1000.0 ** max(np.ceil(np.log10(largest / 1e11) / 3), 0)
+
+    def hours_of_week(self, zone: str, decimal: str | None = None) -> Numbers:
+        """From 0, Monday's first, to 167, on the clocks of `zone`; NaN for a missing time."""
+        seconds = replace(self, spelling=Spelling("time", date_order=self.spelling.date_order))
+        times = seconds.times(decimal)
+        self.refuse(np.abs(times) > 1e11, "which is not a time such as 2024-03-31 18:05.")
+        known = np.floor(np.nan_to_num(times)).astype(np.int64)
+        hours = (local_seconds(known, zone) // 3600 + 72) % 168  # 1970 began on a Thursday
+        return np.where(np.isnan(times), np.nan, hours)
 
     def _dates(self, dates: pa.Array) -> Numbers:
         """By the format that reads the most of them."""
@@ -395,6 +414,18 @@ class Cells:
             raise RowError(error.row, f"{error.problem} {advice}") from None
         self.refuse(np.isnan(numbers), "but every row needs a label.")
         return numbers
+
+
+def local_seconds(unix: NDArray[np.int64], zone: str) -> NDArray[np.int64]:
+    """Since the start of 1970 on the clocks of `zone`."""
+    if zone == "UTC":
+        return unix
+    try:
+        return pc.local_timestamp(pa.array(unix, pa.timestamp("s", zone))).to_numpy().view(np.int64)
+    except pa.ArrowInvalid:
+        raise UserError(
+            f'This system knows no time zone {zone!r}. Name one such as "Asia/Tokyo" or "+09:00".'
+        ) from None
 
 
 def bare_numbers(text: pa.Array, unit: str = "") -> pa.Array:

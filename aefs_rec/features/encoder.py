@@ -17,12 +17,19 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
-from aefs_rec.config.data import FieldConfig, Format, Kind, Transform
+from aefs_rec.config.data import FieldConfig, Format, Transform
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, interleave
 from aefs_rec.features.cells import AS_WRITTEN, Cells, Spelling, is_empty, shown_decimal_mark, whole
-from aefs_rec.features.multi_value import keep_values, list_lengths, list_places, read_lists
-from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Schema, find_columns
+from aefs_rec.features.multi_value import (
+    floats_of,
+    keep_values,
+    list_lengths,
+    list_places,
+    read_lists,
+    read_vectors,
+)
+from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Layout, Schema, find_columns
 from aefs_rec.features.vocabulary import (
     Calendar,
     Counts,
@@ -50,8 +57,9 @@ class Recipe(Struct, frozen=True):
     """What is known before anything is fitted, and the cleaning that follows from it.
 
     A clean batch has one column for each field, named by its position: tokens as a dictionary
-    array, numbers as float64, lists as lists of tokens. Then come those of `label`, `weight`,
-    `user` and `time` that apply.
+    array, numbers as float64, times as their hours of the week, lists as lists of tokens, and
+    vectors as lists of a fixed size. Then come those of `label`, `weight`, `user` and `time` that
+    apply.
     """
 
     fields: tuple[FieldConfig, ...]
@@ -112,6 +120,11 @@ class Recipe(Struct, frozen=True):
             if field.kind == "multi":
                 marks = self.spellings.get(field.sources[0], AS_WRITTEN).marks
                 column = read_lists(field, [columns[name] for name in field.sources], marks)
+            elif field.kind == "vector":
+                column = read_vectors(field, whole(columns[field.sources[0]]))
+            elif field.kind == "time":
+                own = cells(field.sources[0])
+                column = own.hours_of_week(field.zone or "UTC", decimal)[own.indices]
             elif field.kind == "sparse":
                 column = (own := cells(field.sources[0])).spread(own.tokens())
             else:
@@ -151,7 +164,10 @@ def log_squared_tokens(numbers: NDArray[np.float64]) -> pa.Array:
 
 
 class FittedTransform(Struct, frozen=True):
-    """A dense field's transform. Row 0 of its table stands for a missing number."""
+    """A dense field's transform. Row 0 of its table stands for a missing number.
+
+    A vector field has one too: its `knots` are each float's mean, and its `heights` their scales.
+    """
 
     transform: Transform
     knots: tuple[float, ...] = ()
@@ -185,6 +201,25 @@ class FittedTransform(Struct, frozen=True):
         missing = float(np.isnan(sample).any())
         return cls(transform, tuple(knots.tolist()), tuple(heights.tolist()), missing)
 
+    @classmethod
+    def of_vectors(cls, moments: NDArray[np.float64]) -> Self:
+        """From batches' `_moments`. A float that never varied gets the scale zero."""
+        missing, known, sums, squares = moments.sum(0)
+        means, squares = sums / known.clip(1), squares / known.clip(1)
+        variances = squares - means**2
+        scales = np.where(variances > 1e-12 * squares, variances, np.inf) ** -0.5
+        # Rounded, so that the order of the sums leaves no trace.
+        knots, heights = np.array([means, scales.clip(max=1e30)], np.float32).tolist()
+        return cls("standard", tuple(knots), tuple(heights), float(missing[0] > 0))
+
+    def standardised(self, floats: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A missing vector becomes zeros."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            floats = floats - np.array(self.knots, np.float32)
+            floats *= np.array(self.heights, np.float32)
+        floats[np.isnan(floats)] = 0
+        return floats.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS, out=floats)
+
     @property
     def bucketed(self) -> bool:
         return self.transform == "quantiles"
@@ -206,6 +241,14 @@ class FittedTransform(Struct, frozen=True):
         else:
             factors = np.interp(bounded, self.knots, self.heights)
         return np.where(np.isnan(numbers), self.missing, np.nan_to_num(factors, posinf=0, neginf=0))
+
+
+def _moments(floats: NDArray[np.float32]) -> NDArray[np.float64]:
+    """[1, 4, length]: the missing vectors, and the others' number, sum and sum of squares."""
+    known = floats[~np.isnan(floats[:, 0])]
+    counts = (np.full(floats.shape[1], n) for n in (len(floats) - len(known), len(known)))
+    squares = np.einsum("ij,ij->j", known, known, dtype=np.float64)
+    return np.stack([*counts, known.sum(0, np.float64), squares])[None]
 
 
 FORMAT_VERSION = 3
@@ -290,16 +333,21 @@ class Encoder:
             names = [field.name for field in encoder.recipe.fields if field.table_name == table]
             transforms = [encoder.transforms[name] for name in names if name in encoder.transforms]
             kinds = [(one.transform, one.knots if one.bucketed else ()) for one in transforms]
-            return table in encoder.vocabularies or (encoder.schema.tables.get(table), kinds)
+            floats = [one.length for one in encoder.schema.vectors if one.table == table]
+            return table in encoder.vocabularies or (
+                encoder.schema.tables.get(table),
+                kinds,
+                floats,
+            )
 
         return table in self.schema.tables and meaning(self) == meaning(earlier)
 
     def shares_field(self, earlier: "Encoder", field: Field) -> bool:
-        """Whether both have a field of this name, kind and table."""
+        """Whether both have a field of this name, kind and table, and a vector's length."""
         if not all(field.name in one._positions for one in (self, earlier)):
             return False
         ours, theirs = (one.schema.fields[one._positions[field.name]] for one in (self, earlier))
-        alike = (ours.kind, ours.table) == (theirs.kind, theirs.table)
+        alike = (ours.kind, ours.table, ours.length) == (theirs.kind, theirs.table, theirs.length)
         return alike and self.shares_table(earlier, field.table)
 
     def rows_from(self, earlier: "Encoder", table: str, rows: NDArray) -> NDArray[np.int64]:
@@ -331,8 +379,11 @@ class Encoder:
 
     def _parts(self, field: FieldConfig) -> list[Field]:
         """The model's fields for one configured field."""
+        if field.kind == "time":  # Row 0 stands for a missing one.
+            sizes = {f"{field.name}.hour": 25, f"{field.name}.weekday": 8}
+            return [Field(name, "sparse", name, rows, field.side) for name, rows in sizes.items()]
         names = [field.name]
-        kind: Kind = "multi" if field.kind == "multi" else "sparse"
+        kind: Layout = "multi" if field.kind == "multi" else "sparse"
         if field.combiner == "normal":
             kind, count = "sparse", self.slots[field.name]
             numbered = [f"{field.name}_{slot + 1}" for slot in range(count)]
@@ -342,7 +393,8 @@ class Encoder:
         else:
             transform = self.transforms[field.name]
             kind, rows = "sparse" if transform.bucketed else "dense", transform.rows
-        return [Field(name, kind, field.table_name, rows, field.side) for name in names]
+        alike = kind, field.table_name, rows, field.side
+        return [Field(name, *alike, length=field.length or 0) for name in names]
 
     def encode(self, table: pa.Table, *, labelled: bool = False) -> Block:
         """Encode raw columns, found by name. Labels, weights and users only if `labelled`."""
@@ -355,9 +407,17 @@ class Encoder:
         values = np.empty((len(batch), dense), np.float32)
         lengths = np.empty((len(batch), self.schema.count("multi")), np.int32)
         scales = np.empty(lengths.shape, np.float32)
-        lists = []
+        lists, vectors = [], []
         for position, field in enumerate(self.recipe.fields):
             column = batch[str(position)]
+            if field.kind == "time":
+                weekdays, hours = np.divmod(column.to_numpy(), 24)
+                for part, counted in zip(self._parts(field), (hours, weekdays), strict=True):
+                    if part.name in self._positions:
+                        ids[self._positions[part.name]] = np.where(
+                            np.isnan(counted), 0, counted + 1
+                        )
+                continue
             if field.combiner == "normal":
                 slots = [self._positions.get(part.name, -1) for part in self._parts(field)]
                 rows, places = list_places(list_lengths(column))
@@ -372,6 +432,11 @@ class Encoder:
                 lists.append(known)
                 lengths[:, at - len(ids)] = counts
                 scales[:, at - len(ids)] = _list_scales(field.combiner, counts)
+            elif field.kind == "vector":
+                transform, floats = self.transforms[field.name], floats_of(column)
+                ids[at] = ~np.isnan(floats[:, 0])
+                values[:, at - sparse] = (1 - ids[at]) * transform.missing
+                vectors.append(transform.standardised(floats))
             elif field.has_tokens:
                 ids[at] = self.table(field).ids(column.dictionary).take(column.indices.to_numpy())
             else:
@@ -393,6 +458,7 @@ class Encoder:
             None if labels is None else (labels > 0).astype(np.float32),
             optional("weight"),
             optional("user"),
+            np.hstack(vectors) if vectors else None,
         )
 
     def encode_from(self, recipe: Recipe, batch: pa.RecordBatch) -> Block:
@@ -402,10 +468,7 @@ class Encoder:
         columns = {name: batch[name] for name in batch.schema.names if not name.isdecimal()}
         columns |= {str(at): batch[places[f.reading]] for at, f in enumerate(common.recipe.fields)}
         block = common.encode_clean(pa.record_batch(columns))
-        whole = assemble(self.schema, len(block), [(common.schema, block)])
-        return dataclasses.replace(
-            whole, labels=block.labels, weights=block.weights, users=block.users
-        )
+        return assemble(self.schema, len(block), [(common.schema, block)]).labelled_as(block)
 
     def _list_ids(self, field: FieldConfig, lists: pa.LargeListArray) -> NDArray[np.int32]:
         tokens, indices = lists.values.dictionary, lists.values.indices.to_numpy()
@@ -457,7 +520,9 @@ def _check_schema(schema: Schema) -> None:
         )
     name, count = Counter(schema.names).most_common(1)[0]
     if count > 1:
-        raise UserError(f"A slot of a `normal` list and another field are both named {name!r}.")
+        raise UserError(
+            f"A part of a time or of a `normal` list, and another field, are both named {name!r}."
+        )
     if schema.total_rows > MAX_TABLE_ROWS:
         raise UserError(
             f"The tables have {schema.total_rows:,} rows in all, over the limit of "
@@ -482,8 +547,11 @@ def summarise(
     held_out = np.flatnonzero(~training)
     for position, config in enumerate(recipe.fields):
         column = batch[str(position)]
-        if not config.has_tokens:
+        if config.kind == "vector":
+            summary.numbers[config.name] = _moments(floats_of(column)[training & sampled])
+        elif config.kind == "dense" and not config.has_tokens:
             summary.numbers[config.name] = column.to_numpy()[training & sampled]
+        if not config.has_tokens:
             continue
         skipped = held_out
         if config.kind == "multi":
@@ -533,7 +601,9 @@ def fit_encoder(
             vocabularies[table], seen[table] = counters.pop(table).vocabulary(
                 config.min_count or 1, calendar, kept, seen.get(table)
             )
-        if name in samples:
+        if config.kind == "vector":
+            transforms[name] = FittedTransform.of_vectors(np.concatenate(samples[name]))
+        elif name in samples:
             transforms[name] = FittedTransform.fit(config, np.concatenate(samples[name]))
         if config.combiner == "normal":
             grouped = len(config.columns) > 1

@@ -1,4 +1,4 @@
-"""Multi-valued fields, from a list column, delimited text or a group of slot columns."""
+"""Lists of ids and vectors, from a list column, delimited text or a group of slot columns."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,16 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import ranges
-from aefs_rec.features.cells import Cells, RowError, is_empty, is_list, matches, whole
+from aefs_rec.features.cells import (
+    MISSING,
+    NUMBER,
+    Cells,
+    RowError,
+    is_empty,
+    is_list,
+    matches,
+    whole,
+)
 from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, find_columns
 
 SEPARATORS = "|^;,#\t\x01\x02 "
@@ -25,6 +34,7 @@ _NO_LIST = r"null|none|nan|<?na>?|\\n"
 _WORD = r"""[^\s,'"\\\[\]|]+"""
 _QUOTED_WORDS = rf"""(('{_WORD}'|"{_WORD}")[\s,]*)*"""
 _WORDS = rf"\[\s*({_WORD}((\s*,\s*{_WORD})*|(\s+{_WORD})*)|{_QUOTED_WORDS})\s*\]"
+_BETWEEN_FLOATS = bytes.maketrans(b"[]{}(),;|^'\"\x1f", b" " * 13)
 _AS_SPACES = bytes.maketrans(b"[],'\"", b"     ")
 
 
@@ -164,6 +174,65 @@ def _unescape(item: str) -> str:
     item = item.encode("latin-1", "backslashreplace").decode("unicode_escape", "replace")
     # JSON writes a character such as an emoji as a pair of surrogates.
     return item.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def read_floats(name: str, column: pa.Array) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    """The values of all rows' lists, with NaN for one that is no number; and each row's length."""
+    if isinstance(column.type, pa.BaseExtensionType):  # as a tensor is
+        column = column.storage
+    if not is_list(column.type):
+        cells = Cells.of(name, column)
+        column = _split_floats(cells.text()).take(cells.indices)
+    values = column.flatten()
+    if pa.types.is_nested(values.type):
+        raise UserError(f"column {name!r} holds {column.type}, not lists of numbers.")
+    try:
+        values = values.cast(pa.float32(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        text = Cells.of(name, values)
+        numbers = pc.if_else(matches(text.text(), NUMBER), text.text(), None)
+        values = numbers.cast(pa.float32()).take(text.indices)
+    return values.to_numpy(zero_copy_only=False), list_lengths(column)
+
+
+def _split_floats(text: pa.Array) -> pa.Array:
+    if pc.match_substring(text, "(").true_count:  # as NumPy and PyTorch print themselves
+        text = pc.replace_substring_regex(text, r"np\.\w+|array|tensor|dtype=[\w.]+", "")
+    # Where something else parts the numbers, a comma is a decimal mark.
+    commas = matches(text, r"\D*(\d+[|; ]+-?)*(\d+,\d+(e[+-]?\d+)?[|; ]+-?\d|\d+[|; ]+-?\d+,\d).*")
+    text = pc.if_else(commas, pc.replace_substring(text, ",", "."), text) if commas.any() else text
+    spaced = pa.py_buffer(text.buffers()[2].to_pybytes().translate(_BETWEEN_FLOATS))
+    text = pc.ascii_trim_whitespace(
+        pa.StringArray.from_buffers(len(text), text.buffers()[1], spaced)
+    )
+    return pc.ascii_split_whitespace(pc.if_else(matches(text, MISSING), None, text))
+
+
+def read_vectors(field: FieldConfig, column: pa.Array) -> pa.FixedSizeListArray:
+    """A missing vector is all NaN."""
+    name, length = field.sources[0], field.length or 0
+    values, lengths = read_floats(name, column)
+    if len(wrong := np.flatnonzero((lengths != length) & (lengths > 0))):
+        found = f"column {name!r} holds {lengths[wrong[0]]:,} values"
+        raise RowError(
+            int(wrong[0]), f"{found}, but the vectors of {field.name!r} have {length:,}."
+        )
+    if not (finite := np.isfinite(values)).all():
+        vector, place = divmod(int(finite.argmin()), length)
+        raise RowError(
+            int(np.flatnonzero(lengths)[vector]),
+            f"value {place + 1:,} of column {name!r} is not a finite number. For a vector that is "
+            "missing, leave the whole cell empty.",
+        )
+    if not lengths.all():
+        values, present = np.full((len(lengths), length), np.nan, np.float32), values
+        values[lengths > 0] = present.reshape(-1, length)
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), length)
+
+
+def floats_of(vectors: pa.FixedSizeListArray) -> NDArray[np.float32]:
+    """[rows, length]"""
+    return vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
 
 
 class SplitColumns(NamedTuple):

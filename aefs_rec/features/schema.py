@@ -4,12 +4,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from itertools import compress
-from typing import Self
+from itertools import accumulate, compress
+from typing import Literal, Self
 
 from msgspec import Struct
 
-from aefs_rec.config.data import Kind, Side
+from aefs_rec.config.data import Side
 from aefs_rec.errors import UserError
 
 MAX_FIELDS = 4096
@@ -19,13 +19,18 @@ MAX_TABLE_ROWS = 2**31 - 1
 USER_NAMES = ("user", "user_id", "userid", "uid")
 ITEM_NAMES = ("item", "item_id", "itemid")
 """Folded names by which a column of ids is recognised."""
+Layout = Literal["sparse", "dense", "multi"]
+"""How a block holds a field: as an id, as an id and a factor, or as a list of ids."""
 
 
 class Field(Struct, frozen=True):
-    """One unit of selection. A bucketed number is sparse; so is each slot of a `normal` list."""
+    """One unit of selection. A bucket, an hour and each slot of a `normal` list are sparse.
+
+    A vector is dense: its slot holds the row for a missing one, or else has the factor zero.
+    """
 
     name: str
-    kind: Kind
+    kind: Layout
     table: str
     """Fields that name the same table share its rows."""
     rows: int
@@ -33,6 +38,13 @@ class Field(Struct, frozen=True):
     side: Side = "context"
     added: bool = False
     """By this run, to the model that it started from."""
+    length: int = 0
+    """The floats of a vector."""
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether the network makes its embedding. Such a field is always selected."""
+        return self.length > 0
 
 
 class Schema(Struct, frozen=True):
@@ -57,8 +69,24 @@ class Schema(Struct, frozen=True):
     def subset(self, mask: Iterable[bool]) -> Self:
         return type(self)(tuple(compress(self.fields, mask)))
 
-    def count(self, kind: Kind) -> int:
+    def count(self, kind: Layout) -> int:
         return sum(field.kind == kind for field in self.fields)
+
+    @property
+    def vectors(self) -> list[Field]:
+        return [field for field in self.fields if field.length and field.kind == "dense"]
+
+    @property
+    def vector_columns(self) -> dict[str, slice]:
+        """Where each vector field's floats are in a block's `vectors`."""
+        ends = accumulate(field.length for field in self.vectors)
+        pairs = zip(self.vectors, ends, strict=True)
+        return {field.name: slice(end - field.length, end) for field, end in pairs}
+
+    @property
+    def floats(self) -> int:
+        """Of all vector fields."""
+        return sum(field.length for field in self.vectors)
 
     @property
     def tables(self) -> dict[str, int]:

@@ -54,6 +54,12 @@ def hash_tokens(tokens: pa.Array) -> NDArray[np.uint64]:
     return mix(sums + lengths.astype(np.uint64) * GOLDEN)
 
 
+def hash_floats(rows: NDArray[np.float32]) -> Keys:
+    """Of each row of [rows, floats]."""
+    multipliers = mix(np.arange(1, rows.shape[1] + 1, dtype=np.uint64))
+    return mix(np.einsum("ij,j->i", rows.view(np.uint32), multipliers))
+
+
 class Vocabulary:
     """`tokens[i]` has row `i + 1`. They are in the order of their hashes.
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from aefs_rec.backbones import build_backbone
+from aefs_rec.backbones.inputs import ComputedFields
 from aefs_rec.backbones.layers import Parts, Shape
 from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.run import Config
@@ -94,6 +95,7 @@ class Method(nn.Module):
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
         shape = Shape(len(schema), widths, schema.scaled_for)
         self.backbone = build_backbone(config.backbone, shape, config)
+        self.computed = ComputedFields(schema, self.table_widths)
         self.register_buffer("prior", torch.zeros(()))
         self.register_buffer("shift", torch.zeros(()))  # fitted at validation; never in training
 

@@ -146,7 +146,7 @@ class AutoFSSSearch(FieldSearch):
             losses = self.row_losses(batch, embeddings * self.quota(noisy, batch).unsqueeze(2))
         last_first = logits[(noisy + self.quota.pins).argsort(1)]
         chances = (last_first - last_first.logcumsumexp(1))[:, -self.quota.k :]
-        return losses, chances[:, : self.quota.k - len(set(self.config.pinned))].sum(1)
+        return losses, chances[:, : self.quota.k - self.quota.pinned].sum(1)
 
 
 FIRST_EPSILON, DECAY, DECAY_INTERVAL = 0.1, 0.9978, 100

@@ -28,8 +28,10 @@ class TopK(nn.Module):
     def __init__(self, schema: Schema, config: ModelConfig) -> None:
         super().__init__()
         # A field that a warm start adds is selected on top, to learn without displacing another.
-        added = {field.name for field in schema.fields if field.added}
-        self.k = max(1, math.floor((len(schema) - len(added)) * config.keep + 1e-9)) + len(added)
+        # So is a computed one: skipping it would spare no rows.
+        added = {field.name for field in schema.fields if field.added or field.is_computed}
+        others = len(schema) - len(added)
+        self.k = min(max(1, math.floor(others * config.keep + 1e-9)), others) + len(added)
         if unknown := [name for name in config.pinned if name not in schema.names]:
             raise UserError(
                 f"model.pinned names {unknown[0]!r}, but the fields are: {', '.join(schema.names)}."
@@ -40,7 +42,7 @@ class TopK(nn.Module):
                 f"selects only {self.k} of {len(schema)}. Raise model.keep."
             )
         pins = [math.inf if name in pinned else 0.0 for name in schema.names]
-        self._has_pins = bool(pinned)
+        self.pinned = len(pinned)
         self.register_buffer("pins", torch.tensor(pins), persistent=False)
         # They all differ, since ties take longer.
         self.register_buffer("lowest", -1e6 - torch.arange(len(schema)), persistent=False)
@@ -75,7 +77,7 @@ class TopK(nn.Module):
         return F.pad(batch.list_lengths, (single_fields, 0), value=1)
 
     def _pinned(self, worth: Tensor) -> Tensor:
-        return worth + self.pins if self._has_pins else worth
+        return worth + self.pins if self.pinned else worth
 
 
 class Budget(TopK):

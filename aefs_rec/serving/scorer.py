@@ -102,6 +102,8 @@ def graph_inputs(schema: Schema, block: Block) -> dict[str, NDArray]:
     }
     if singles := batcher.singles:
         inputs["ids"] = block.ids + batcher.first_ids[:singles]
+    if block.vectors is not None:
+        inputs["vectors"] = block.vectors
     if lengths.shape[1]:
         held = np.arange(lengths.max(initial=1)) < lengths[:, :, None]
         padded = np.zeros(held.shape, np.int64)

@@ -174,8 +174,8 @@ class Pipeline:
     def vectors(self, blocks: Iterator[Block]) -> Iterator[tuple[Batch, Vectors]]:
         """All fields' main vectors, cut off from the tables."""
         for loaded in self._load(blocks, self._scoring_batcher):
-            lookup = loaded.batch.lookup
-            yield loaded.batch, lookup.embed(self.tables("main", lookup)())
+            every: Selected = Selected(loaded.batch, Choice(None), loaded.batch.lookup, None)
+            yield loaded.batch, self.model.embed(every, self.model.fetch(every)())
 
     def _timed(self, loads: Iterator[Loaded]) -> Iterator[Loaded]:
         while True:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchrec.distributed.types import ShardedTensor
 
+from aefs_rec.backbones.inputs import module_name
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.store import TableStore
@@ -100,6 +101,7 @@ class _Fields:
         names = before.schema.names
         self._sources = [-1 if one.added else names.index(one.name) for one in now.schema.fields]
         self._silenced = [f.added and now.shares_table(before, f.table) for f in now.schema.fields]
+        self._added = {module_name(one) for one in now.schema.fields if one.added}
         self._axes: dict[str, list[tuple[int, int]]] = defaultdict(list)
         if self._sources == [*range(len(fields))]:
             return
@@ -119,8 +121,10 @@ class _Fields:
                 "This model's weights are not laid out by field, so its fields cannot change."
             )
 
-    def moved(self, name: str, old: Tensor, fresh: Tensor) -> Tensor:
+    def moved(self, name: str, old: Tensor | None, fresh: Tensor) -> Tensor:
         """The earlier tensor, with `fresh` values for the added fields."""
+        if old is None or self._added.intersection(name.split(".")):
+            return fresh.cpu()
         for axis, each in self._axes[name]:
             sources = torch.tensor(self._sources).clamp(min=0)
             old = (
@@ -132,7 +136,7 @@ class _Fields:
         """An added field's rows start at zero. If they are another field's too, its weights do."""
         old, learned = self.earlier_method.state_dict(), dict(method.named_parameters())
         for name, tensor in method.state_dict().items():
-            moved = self.moved(name, old[name], tensor)
+            moved = self.moved(name, old.get(name), tensor)
             silenced = self._mask(name, moved, self._silenced) & (name in learned)
             tensor.copy_(moved.masked_fill(silenced, 0))
 
@@ -143,22 +147,29 @@ class _Fields:
         return mask
 
 
+def _trained(method: Method) -> dict[str, Tensor]:
+    trained = set(method.trained_weights())
+    return {name: one for name, one in method.named_parameters() if one in trained}
+
+
 def _carry_moments(
     last: Checkpoint, fields: _Fields, pipeline: Pipeline, batch_size: int | None
 ) -> None:
     """The dense optimizer's. Gradients are sums of noise, whose square grows with the batch."""
-    trained = set(fields.earlier_method.trained_weights())
-    old = {name: one for name, one in fields.earlier_method.named_parameters() if one in trained}
+    old = _trained(fields.earlier_method)
     state, sizes = pipeline.optimizer.state(), [one.numel() for one in old.values()]
     stored = {key: torch.empty(last.shape(f"dense_optimizer.{key}")) for key in state}
     last.read(stored, "dense_optimizer.")
     ratio = (pipeline.config.train.batch_size or 1) / (batch_size or 1)
     for key, scale in (("exp_avg", ratio**0.5), ("exp_avg_sq", ratio)):
-        parts = []
-        for (name, weight), part in zip(old.items(), stored[key].split(sizes), strict=True):
+        parts, pieces = [], zip(old.items(), stored[key].split(sizes), strict=True)
+        earlier = {name: part.view_as(weight) for (name, weight), part in pieces}
+        for name, weight in _trained(pipeline.method).items():
             # Adam's bias correction is over, so a second moment of zero would mean large steps.
-            fresh = part.mean() * (key == "exp_avg_sq")
-            parts.append(fields.moved(name, part.view_as(weight), fresh).flatten())
+            fresh = earlier.get(name, stored[key]).mean() * (key == "exp_avg_sq")
+            parts.append(
+                fields.moved(name, earlier.get(name), fresh.expand(weight.shape)).flatten()
+            )
         state[key] = torch.cat(parts) * scale
     weights = [one.detach().flatten() for one in pipeline.method.trained_weights()]
     pipeline.optimizer.load(state | {"step": stored["step"], "average": torch.cat(weights)})

@@ -53,6 +53,7 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
         FieldConfig("seen", "multi"),
         FieldConfig("genre", "multi", columns=("genre1", "genre2"), padding="-"),
         FieldConfig(ODD_NAME),
+        FieldConfig("embedding", "vector", length=3),
     )
     for remark in (
         "400 rows, 50.0% positive",
@@ -61,12 +62,12 @@ def test_a_draft_finds_the_fields_and_prepares(tmp_path, extension):
         "'version\\nx = 1' is constant",
         "'verdict' gives the label away",
         "'seconds' gives the label away",
-        "'embedding' holds vectors",
+        "3 floats a row",
         "'shown' holds times",
         "'created_at' holds times",
     ):
         assert remark in text
-    assert len(prepare(config).schema) == 6
+    assert len(prepare(config).schema) == 7
 
 
 def test_a_large_log_is_judged_on_all_rows_and_not_on_its_sample(tmp_path, monkeypatch):

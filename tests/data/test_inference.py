@@ -61,7 +61,9 @@ def test_a_log_with_times_is_tested_on_its_latest_rows(prepared, save, name, fil
     listed = (FieldConfig("price", "dense", transform="none"),)
     for settings in ({}, {"fields": listed}):
         data = prepared(save(frame, file), **settings)
-        assert data.encoder.recipe.time == name and name not in fields(data)
+        assert data.encoder.recipe.time == name and name not in data.schema.names
+        if not settings and name in fields(data):
+            assert fields(data)[name].kind == "time"
     train, test = (next(data.batches(split, ROWS)).values for split in ("train", "test"))
     assert train.max() < 17 < test.min()
     random = prepared(save(frame, file), fields=listed, split="random")

@@ -15,7 +15,7 @@ from benchmarks import simulated_gpu
 from benchmarks.device_step import CASES, count_step
 from benchmarks.simulated_gpu import LOG, simulate
 from tests.harness import DEVICE, on_ranks
-from tests.reference import LONG, LONGEST, random_block
+from tests.reference import LONG, LONGEST, RICH, random_block
 from tests.runs import write_log
 from tests.stepping import small_config, train_from
 from tests.test_module import features, tables
@@ -28,6 +28,7 @@ MODELS = (
     | {f"aefs-{controller}": {"controller": controller} for controller in ("adafs", "mvfs")}
     | {"budget": {"budget": 0.3, "pinned": ["item"]}, "batch-norm": {"batch_norm": True}}
     | {"earned": {"wide_share": 0.02}}
+    | {"rich": {"wide_share": 0.02, "backbone": "deepfm"}, "rich-none": {"method": "none"}}
 )
 
 
@@ -43,13 +44,19 @@ def train(world, schema, config, blocks):
 
 
 def train_each_model(world):
-    blocks = [random_block(LONG, 64, seed, LONGEST) for seed in range(7)]
+    blocks = {
+        one: [random_block(one, 64, seed, LONGEST) for seed in range(7)] for one in (LONG, RICH)
+    }
     # The batch size sets Adam's eps, and a large one keeps it from magnifying rounding errors.
     settings = {"lookup": "device", "batch_size": 10**7}
-    configs = {name: small_config(model, settings) for name, model in MODELS.items()}
-    on_cpu = {name: train(world, LONG, config, blocks)[0] for name, config in configs.items()}
+    schemas = {name: RICH if name.startswith("rich") else LONG for name in MODELS}
+    runs = {
+        name: (one, small_config(MODELS[name], settings), blocks[one])
+        for name, one in schemas.items()
+    }
+    on_cpu = {name: train(world, *run)[0] for name, run in runs.items()}
     world = simulate(world)
-    return {name: (on_cpu[name], *train(world, LONG, configs[name], blocks)) for name in MODELS}
+    return {name: (on_cpu[name], *train(world, *run)) for name, run in runs.items()}
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,55 @@
+"""A small log of a feed, in which a vector and the time of day decide the click."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from aefs_rec.config.run import Config
+
+ITEMS, USERS = 300, 40
+FIELDS = [
+    {"name": "user"},
+    {"name": "item"},
+    {"name": "look", "kind": "vector"},
+    {"name": "time", "kind": "time", "zone": "Asia/Tokyo"},
+]
+_LOOKS = np.random.default_rng(0).normal(size=(ITEMS, 6)).astype(np.float32)
+
+
+def rows(count, seed):
+    random = np.random.default_rng(seed)
+    item, user = random.integers(ITEMS, size=count), random.integers(USERS, size=count)
+    time = 1_700_000_000 + random.integers(30 * 86_400, size=count)
+    evening = time // 3600 % 24 >= 16
+    logits = 1.5 * _LOOKS[item, 0] + 2 * evening - 1
+    return pa.table(
+        {
+            "click": random.random(count) < 1 / (1 + np.exp(-logits)),
+            "user": user,
+            "item": [f"a{one}" for one in item],
+            "look": [None if one % 20 == 0 else _LOOKS[one] for one in item],
+            "time": time,
+        }
+    )
+
+
+def write(folder):
+    for name, count, seed in (("train", 4000, 1), ("valid", 500, 2), ("test", 500, 3)):
+        pq.write_table(rows(count, seed), folder / f"{name}.parquet")
+    return folder
+
+
+def config(folder, model=None, train=None, **data):
+    """Its fields are left to be inferred."""
+    paths = {"path": "train", "valid_path": "valid", "test_path": "test"}
+    data = {key: str(folder / f"{name}.parquet") for key, name in paths.items()} | data
+    schedule = {"batch_size": 100, "epochs": 2, "validations_per_epoch": 1, "patience": 0}
+    return Config().updated(
+        {
+            "data": {"label": "click", "cache": str(folder / "cache")} | data,
+            "model": {"dim": 8, "hidden": [16, 8]} | (model or {}),
+            "train": schedule
+            | {"learning_rate": 0.01, "table_learning_rate": 0.05}
+            | (train or {}),
+        }
+    )

@@ -1,0 +1,114 @@
+"""The whole life of models of the feed: training, resuming, bundles, ONNX and warm starts."""
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from aefs_rec import Predictor
+from aefs_rec.config.commands import ExportOptions
+from tests import feed, shop
+from tests.harness import RANKS, aefs, on_ranks
+from tests.runs import assert_same_outcome, metrics
+
+MODELS = {
+    "aefs": ({"wide_share": 0.1}, {}),
+    "none": ({"method": "none", "backbone": "dcnv2"}, {"max_steps": 5}),
+    "published": ({"controller": "adafs", "batch_norm": True}, {"max_steps": 5}),
+    "adafs": ({"method": "adafs", "backbone": "autoint"}, {"max_steps": 11}),
+    "shark": ({"method": "shark", "backbone": "fm", "keep": 0.1}, {"max_steps": 5}),
+    "static": ({"method": "static", "backbone": "dcn", "fill": False}, {"max_steps": 5}),
+}
+
+
+def train_all(world, files):
+    from aefs_rec.export.bundling import export
+
+    scores = {}
+    for name, settings in MODELS.items():
+        scores[name] = shop.train(world, feed.config(files, *settings), files / name)
+        if not world.rank:
+            options = ExportOptions(onnx=name == "aefs", catalogue=name == "aefs")
+            export(files / name, files / f"{name}-bundle", options)
+    return scores
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return feed.write(tmp_path_factory.mktemp("feed"))
+
+
+@pytest.fixture(scope="module")
+def trained(files):
+    return on_ranks(RANKS, train_all, files)[0]
+
+
+def test_the_model_finds_what_decides_the_click(files, trained):
+    assert metrics(files / "aefs")["test"]["auc"] > 0.8
+    flags = files / "aefs-bundle", files / "test.parquet", "--importance"
+    ranked = aefs("evaluate", *flags).stdout.partition("Without")[2].splitlines()[2:4]
+    assert {line.split()[0] for line in ranked} == {"look", "time.hour"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bundle_scores_as_the_trained_model_does_in_any_batch(files, trained, name):
+    predictor, table = Predictor(files / f"{name}-bundle"), pq.read_table(files / "test.parquet")
+    assert trained[name].std() > 1e-4
+    assert predictor.predict(table) == pytest.approx(trained[name], abs=1e-6)
+    alone = [predictor.predict([row])[0] for row in table[:30].to_pylist()]
+    assert alone == pytest.approx(trained[name][:30], abs=1e-6)
+
+
+def test_onnx_runtime_scores_as_the_trained_model_does(files, trained):
+    import onnxruntime
+
+    folder, table = files / "aefs-bundle", pq.read_table(files / "test.parquet")
+    predictor, session = Predictor(folder), onnxruntime.InferenceSession(folder / "model.onnx")
+    for rows in (table, table[:1]):
+        (scores,) = session.run(["score"], predictor.onnx_inputs(rows))
+        assert scores == pytest.approx(trained["aefs"][: len(rows)], abs=1e-5)
+
+
+def test_recommending_gives_each_item_its_own_features(files, trained):
+    predictor = Predictor(files / "aefs-bundle")
+    log = pq.read_table(files / "train.parquet").to_pylist()
+    user = [row for row in log if row["user"] == 7][-1]
+    items = {row["item"]: {name: row[name] for name in ("item", "look")} for row in log}
+    best = predictor.recommend(7, 5).to_pydict()
+    expected = predictor.predict([user | items[item] for item in best["item"]])
+    assert best["score"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_resumed_run_ends_as_one_that_never_stopped(files):
+    model = MODELS["aefs"][0] | {"warmup_steps": 10}
+    on_ranks(1, resume, files, model)
+    assert_same_outcome(files / "resumed", files / "unbroken")
+
+
+def resume(world, files, model):
+    for name, steps in (("unbroken", 50), ("resumed", 40), ("resumed", 50)):
+        shop.train(world, feed.config(files, model, {"max_steps": steps}), files / name)
+
+
+def gain_and_lose_fields(world, files):
+    frozen = {"learning_rate": 1e-12, "table_learning_rate": 1e-12, "calibrate": False}
+    fields = feed.FIELDS
+    first = feed.config(files, {"method": "none"}, {"max_steps": 20}, fields=fields[:2])
+    first = first.updated({"train": {"calibrate": False}})
+    scores, earlier = [shop.train(world, first, files / "day-0")], files / "day-0"
+    for day, own in enumerate([fields, fields[::-1], fields[1:]], 1):
+        train = frozen | {"max_steps": 1, "warm_start": str(earlier)}
+        config = feed.config(files, {"method": "none"}, train, fields=own)
+        scores.append(shop.train(world, config, earlier := files / f"day-{day}"))
+    return scores
+
+
+def test_a_warm_start_that_gains_or_reorders_these_fields_scores_as_before(files):
+    first, gained, reordered, lost = on_ranks(1, gain_and_lose_fields, files)[0]
+    assert gained == pytest.approx(first, abs=1e-6)
+    assert reordered == pytest.approx(first, abs=1e-6)
+    assert np.corrcoef(lost, first)[0, 1] > 0.5
+
+
+def test_a_config_is_profiled(files, trained):
+    assert "total_bytes" in aefs("profile", "--config", files / "aefs/config.toml", "--json").stdout
+    assert "total_bytes" in aefs("profile", files / "aefs", "--json").stdout
