@@ -74,7 +74,15 @@ def data_of_run(config: Config, out: Path | str | None) -> Prepared:
     run = next(filter(RunFolder.has_begun, folders), None)
     if run and run.repeats_its_preparation(config.data):
         return _prepare_again(run, config.data, 2**62)
-    return load_data(config.data, earlier_history(config, out))
+    data = load_data(config.data, earlier := earlier_history(config, out))
+    if run is None or config.data.fields:
+        return data
+    with suppress(UserError):  # The run's folder will say what differs.
+        if data.fingerprint != (began_with := run.identity().data_fingerprint):
+            # Another release may have inferred other fields.
+            again = load_data(replace(config.data, fields=run.encoder().recipe.fields), earlier)
+            return again if again.fingerprint == began_with else data
+    return data
 
 
 def _prepare_again(run: RunFolder, config: DataConfig, rows: int) -> Prepared:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from aefs_rec.config.run import Config
-from aefs_rec.training.job import load_data, train_on
+from aefs_rec.training.job import data_of_run, train_on
 from aefs_rec.training.run_folder import FORMAT_VERSION, RunFolder
 from tests import runs
 from tests.harness import aefs, on_ranks
@@ -21,7 +21,7 @@ EVERY_VERSION = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 def train_in(world, folder, config):
     os.chdir(folder)  # so that the run records relative paths
-    return train_on(world, config, load_data(config.data), Path("run"))
+    return train_on(world, config, data_of_run(config, "run"), Path("run"))
 
 
 def store_a_run(folder):
