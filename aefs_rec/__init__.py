@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from aefs_rec.distributed.planner import SelectiveSharder as SelectiveSharder
     from aefs_rec.errors import UserError as UserError
     from aefs_rec.features.multi_value import split_multi_value as split_multi_value
-    from aefs_rec.module import (
+    from aefs_rec.module.collection import (
         SelectiveEmbeddingBagCollection as SelectiveEmbeddingBagCollection,
     )
+    from aefs_rec.module.collection import convert as convert
+    from aefs_rec.module.unsharded import unshard as unshard
     from aefs_rec.serving.predictor import Predictor as Predictor
     from aefs_rec.training.job import train as train
 
@@ -26,7 +28,9 @@ _HOMES = {
     "load_config": "config.run",
     "UserError": "errors",
     "split_multi_value": "features.multi_value",
-    "SelectiveEmbeddingBagCollection": "module",
+    "SelectiveEmbeddingBagCollection": "module.collection",
+    "convert": "module.collection",
+    "unshard": "module.unsharded",
     "SelectiveSharder": "distributed.planner",
     "Predictor": "serving.predictor",
     "train": "training.job",

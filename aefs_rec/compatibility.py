@@ -5,9 +5,9 @@ from pathlib import Path
 
 from aefs_rec.errors import UserError
 
-FBGEMM_FOR_TORCH = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8"}
+FBGEMM_FOR_TORCH = {"2.11": "1.6", "2.12": "1.7", "2.13": "1.8", "2.14": "1.9"}
 """TorchRec has the same minor version as FBGEMM."""
-NEWEST = "2.13"
+DEFAULT_TORCH = "2.13"
 NVIDIA_DRIVER_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", "/dev/dxg")
 
 
@@ -27,17 +27,17 @@ def diagnose(versions: dict[str, str], driver: bool) -> str | None:
     # The alias that stands for the CPU build holds no code.
     gpu_build = "" if versions["fbgemm-gpu"].endswith("+cpu") else versions["fbgemm-gpu"]
     fbgemm = gpu_build or cpu_build
-    supported = _minor(torch) if _minor(torch) in FBGEMM_FOR_TORCH else NEWEST
+    supported = minor(torch) if minor(torch) in FBGEMM_FOR_TORCH else DEFAULT_TORCH
     wanted = FBGEMM_FOR_TORCH[supported]
-    cuda = driver and not (torch.endswith("+cpu") and _minor(torch) == supported)
-    if _minor(torch) != supported or _minor(fbgemm) != wanted:
+    cuda = driver and not (torch.endswith("+cpu") and minor(torch) == supported)
+    if minor(torch) != supported or minor(fbgemm) != wanted:
         pair = f"torch {torch or '(missing)'} and FBGEMM {fbgemm or '(missing)'}"
         problem = f"{pair} are not a supported pair"
     elif gpu_build and cpu_build:
         problem = "FBGEMM's CUDA and CPU builds are both installed, and overwrite each other"
     elif gpu_build and not cuda:
         problem = "FBGEMM's CUDA build needs an NVIDIA driver and a CUDA build of torch"
-    elif "+cu12" in torch and _minor(gpu_build) == "1.8" and "+" not in gpu_build:
+    elif "+cu12" in torch and minor(gpu_build) == "1.8" and "+" not in gpu_build:
         return (
             f"torch {torch} is for CUDA 12, and PyPI's FBGEMM 1.8 for CUDA 13. To mend it, "
             "reinstall fbgemm-gpu from the index that torch came from."
@@ -60,5 +60,5 @@ def _version(distribution: str) -> str:
         return ""
 
 
-def _minor(version: str) -> str:
+def minor(version: str) -> str:
     return ".".join(version.split(".")[:2])

@@ -65,9 +65,10 @@ def blocks_of(schema: Schema, rows: int, count: int, seed: int) -> list[Block]:
     return blocks
 
 
-def config_of(workload: Workload, rows: int, **train: object) -> Config:
+def config_of(workload: Workload, rows: int, wide_share: float = 0.1, **train: object) -> Config:
     train |= {"batch_size": rows, "lookup": "device"}
-    return Config().updated({"model": {"budget": workload.budget}, "train": train})
+    model = {"budget": workload.budget, "wide_share": wide_share}
+    return Config().updated({"model": model, "train": train})
 
 
 def count_step(world: World, workload: Workload, rows: int, **train: object) -> dict:
@@ -150,6 +151,9 @@ def _count_on_rank(rank: int, folder: str, rows: int) -> None:
         }
         for name, workload in CASES.items():
             counts[name]["without_cuda_graph"] = count_step(world, workload, rows, cuda_graph=False)
+            counts[name]["without_it_and_with_all_rows"] = count_step(
+                world, workload, rows, cuda_graph=False, wide_share=1
+            )
     Path(folder, str(rank)).write_text(json.dumps(counts))
 
 

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,13 +34,16 @@ PARITY_TESTS = (
     "tests/distributed",
     "tests/embedding/test_kernels.py",
     "tests/backbones",
-    "tests/test_module.py",
+    "tests/module",
 )
 RUN_TESTS = (
     "tests/training/test_gpu_runs.py",
     "tests/launch/test_library.py",
     "tests/training/test_stages.py",
 )
+ROWS = 2**20
+"""At 8,192 a step, an epoch is as many steps as the CPUs' benchmark takes."""
+PREPARE = "import sys; from benchmarks.workloads import WORKLOADS as all; all[sys.argv[1]].data({})"
 
 
 @dataclass
@@ -115,7 +118,8 @@ def run_tests(stage: Stage, environment: dict[str, str], seconds: float, log: Te
         report = Path(folder, "report.xml")
         command = [sys.executable, "-m", "pytest", "-v", "--tb=short", f"--junitxml={report}"]
         if find_spec("xdist"):  # most of a test's time goes on starting its ranks
-            command += ["-n", str(min(8, len(os.sched_getaffinity(0)) // 2))]
+            workers = min(10, 2 * len(os.sched_getaffinity(0)) // 3)
+            command += ["-n", str(workers), "--dist", "worksteal"]
         status = run([*command, *stage.tests], environment, seconds, log)
         if not report.exists():
             return {"status": status}
@@ -134,7 +138,7 @@ def run_timing(
     results = folder / f"ranks-{ranks}.json"
     results.unlink(missing_ok=True)
     train = stage.train | {"device": environment["AEFS_TEST_DEVICE"]}
-    sizes = "--batch-size 8192 --rounds 5 --steps 64"
+    sizes = f"--batch-size 8192 --rows {ROWS} --rounds 5 --steps 64"
     if flags.rehearse:
         train |= {"lookup": "device"}
         sizes = "--batch-size 256 --rounds 2 --steps 2 --rows 4096 --dim 8"
@@ -194,7 +198,12 @@ def check(flags: Flags) -> bool:
         return text
 
     flags.out.mkdir(parents=True, exist_ok=True)
-    with (flags.out / "log.txt").open("w") as log:
+    with (flags.out / "log.txt").open("w") as log, ExitStack() as stack:
+        if not flags.rehearse and any(stage.train for stage in stages):
+            for name in ("paper", "multi-hot"):  # their logs take a minute, while the tests run
+                command = [sys.executable, "-c", PREPARE.format(ROWS), name]
+                process = stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=environment))
+                stack.callback(process.kill)
         for number, stage in enumerate(stages, 1):
             save()
             start = time.monotonic()

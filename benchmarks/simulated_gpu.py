@@ -40,6 +40,7 @@ class Entry(NamedTuple):
     behind which the stream has more to do)."""
     name: str
     shapes: tuple
+    on_side_stream: bool
 
 
 LOG: list[Entry] = []
@@ -146,7 +147,7 @@ def _log(kind, name, tensors=()):
     if kind in ("wait", "copy") and _current.graph:
         raise RuntimeError(f"{name} needs the host while a graph is captured")
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
-    LOG.append(Entry(kind, name, shapes))
+    LOG.append(Entry(kind, name, shapes, _current.stream is not COMPUTE))
     _current.stream.launched += kind in ("launch", "collective")
 
 
@@ -311,14 +312,11 @@ def _stand_in_for_fbgemm():
     def on_cpu(store, ids, widths, config, world, ways=None):
         store.simulated = world.device.type == "sim"
         build(store, ids, widths, config, replace(world, device=torch.device("cpu")), ways)
-        if ways and store.simulated:
-            own = store.admission
-            own.way_of, own.fades = Simulated(own.way_of), Simulated(own.fades)
 
     def simulated(read):
         def on_device(store, name):
             rows = read(store, name)
-            return Simulated(rows) if getattr(store, "simulated", True) else rows
+            return tree_map(Simulated, rows) if getattr(store, "simulated", True) else rows
 
         return on_device
 
@@ -342,7 +340,9 @@ def _stand_in_for_fbgemm():
         sums = Simulated(_run(forward), True)
         return SimpleNamespace(detach=lambda: sums, backward=backward)
 
-    TrainerStore.__init__, TrainerStore._squares = on_cpu, simulated(TrainerStore._squares)
+    by_set = TableStore.by_set
+    TableStore.by_set = lambda store, own: by_set(store, getattr(own, "host", own))
+    TrainerStore.__init__, TableStore._states = on_cpu, simulated(TableStore._states)
     TableStore._shard, TableStore._look_up = simulated(TableStore._shard), simulated_look_up
 
 

@@ -1,84 +1,61 @@
-"""TorchRec's own DLRM, with and without AEFS, on a synthetic log. Changed lines are marked.
+"""TorchRec's own DLRM and training pipeline, on a made-up log. AEFS adds the two marked lines.
 
 torchx run dist.ddp -j 1x2 examples/dlrm.py
 """
 
-import time
+from functools import partial
 
-import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel
+from torchrec.datasets.utils import Batch
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.models.dlrm import DLRM
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim import KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder  # AEFS
-from aefs_rec.data.synthetic import LABEL, SyntheticLog
-from aefs_rec.distributed.process import keep_freed_memory, own_cores
-from aefs_rec.distributed.world import join_world
-from aefs_rec.metrics import auc
+from aefs_rec import convert  # AEFS
 
-SIZES = (10, 100, 1000, 10_000, 100_000, 30, 300, 3000, 30_000, 50, 500, 5000, 50_000) * 2
+SIZES = {"user": 100_000, "item": 30_000, "brand": 1000, "hour": 24}
+WIDTH, ROWS, STEPS = 32, 512, 200
 
 
-def batches(log, split, rows):
-    """This rank's (dense features, sparse features, labels)."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    for table, _ in log.blocks(split):
-        for start in range(rank * rows, len(table) // (size * rows) * size * rows, size * rows):
-            part = table[start : start + rows]
-            ids = torch.from_numpy(np.concatenate([part[name] for name in log.names]))
-            sparse = KeyedJaggedTensor.from_lengths_sync(log.names, ids, torch.ones_like(ids))
-            yield torch.ones(rows, 1), sparse, torch.tensor(part[LABEL].to_numpy()).float()
+def batches():
+    """Small ids are the frequent ones, and even users and brands are clicked more."""
+    while True:
+        ids = torch.stack([(size ** torch.rand(ROWS)).long() - 1 for size in SIZES.values()])
+        clicks = torch.rand(ROWS) < 0.8 - 0.3 * (ids[0] % 2) - 0.3 * (ids[2] % 2)
+        ones = torch.ones(ids.numel(), dtype=torch.int32)
+        sparse = KeyedJaggedTensor.from_lengths_sync(list(SIZES), ids.flatten(), ones)
+        yield Batch(torch.ones(ROWS, 1), sparse, clicks)
 
 
-def run(world, log, selective, dim=64, rows=1024):
-    """Train for one epoch; returns samples per second, and the AUC of this rank's test rows."""
-    torch.manual_seed(0)
+def train(device):
+    """Returns the mean log loss of the last steps."""
     tables = [
-        EmbeddingBagConfig(name=name, feature_names=[name], num_embeddings=size, embedding_dim=dim)
-        for name, size in zip(log.names, log.sizes, strict=True)
+        EmbeddingBagConfig(name=name, feature_names=[name], num_embeddings=n, embedding_dim=WIDTH)
+        for name, n in SIZES.items()
     ]
+    bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
+    model = DLRMTrain(DLRM(bags, 1, [WIDTH], [64, 1]))
     fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.05}
     sharders = [EmbeddingBagCollectionSharder(fused_params=fused)]
-    bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
-    if selective:
-        bags = SelectiveEmbeddingBagCollection(tables, single_valued=log.names)  # AEFS
-        sharders.append(SelectiveSharder(fused))  # AEFS
-    model = DLRM(bags, 1, [dim], [64, 1])
-    model = DistributedModelParallel(model, device=world.device, sharders=sharders)
-    dense_weights = [weight for _, weight in in_backward_optimizer_filter(model.named_parameters())]
-    optimizer = torch.optim.Adam(dense_weights, lr=2e-3)
-
-    def logits(batch):
-        return model(batch[0].to(world.device), batch[1].to(world.device)).squeeze(1)
-
-    epoch = list(batches(log, "train", rows))
-    samples, start = len(epoch) * rows * world.size, time.perf_counter()
-    if selective:
-        epoch = bags.prefetch(epoch, lambda batch: batch[1])  # AEFS
-    for batch in epoch:
-        optimizer.zero_grad()
-        F.binary_cross_entropy_with_logits(logits(batch), batch[2].to(world.device)).backward()
-        optimizer.step()
-    speed = samples / (time.perf_counter() - start)
-
-    model.eval()
-    with torch.no_grad():
-        scored = [(logits(batch).cpu(), batch[2]) for batch in batches(log, "test", rows)]
-    return speed, auc(*(torch.cat(column).numpy() for column in zip(*scored, strict=True)))
+    sharders = convert(model, sharders)  # AEFS
+    model = DistributedModelParallel(model, device=device, sharders=sharders)
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    optimizer = KeyedOptimizerWrapper(dense, partial(torch.optim.Adam, lr=2e-3))
+    pipeline, log = TrainPipelineSparseDist(model, optimizer, device), batches()
+    losses = [pipeline.progress(log)[0] for _ in range(STEPS)]
+    return torch.stack(losses[-20:]).mean().item()
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    log = SyntheticLog(SIZES, contexts=1, planted=8, skew=1.1, rows=524_288)
-    with join_world() as world, own_cores(world):
-        for selective in (False, True):
-            speed, quality = run(world, log, selective)
-            if world.rank == 0:
-                name = "DLRM with AEFS" if selective else "DLRM"
-                print(f"{name:15} {speed:9,.0f} samples/s, AUC {quality:.4f}")
+    gpus = torch.cuda.device_count()
+    dist.init_process_group("nccl" if gpus else "gloo")
+    torch.manual_seed(dist.get_rank())
+    device = torch.device("cuda", dist.get_rank() % gpus) if gpus else torch.device("cpu")
+    torch.get_device_module(device).set_device(device)
+    print(f"Log loss {train(device):.4f}; always guessing the click rate gives 0.693.")
+    dist.destroy_process_group()

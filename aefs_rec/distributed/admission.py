@@ -37,6 +37,9 @@ class Admission:
         self.fades = torch.zeros((sets, ways), dtype=torch.uint8, device=device)
         """The reviews in a row at which each main row's id did not deserve it."""
 
+    def holds(self) -> Tensor:
+        return self.way_of != NO_WAY
+
     def count(self, owned: Owned) -> Tensor:
         """[parts, 1]: how many of each one's ids hold a main row."""
         held = self._ways_of(owned) != NO_WAY
@@ -56,9 +59,9 @@ class Admission:
             return torch.full_like(owned.rows, NO_WAY)
         return self.way_of.view(-1).index_select(0, owned.rows)
 
-    def review(self, merit: Tensor, main: Tensor, squares: Tensor, halted: Tensor) -> None:
+    def review(self, merit: Tensor, main: Tensor, states: list[Tensor], halted: Tensor) -> None:
         """Fade the rows of ids that have fallen behind in `merit`, [places], and give the free rows
-        to the best. `main` and its `squares` change in place. Nothing does if `halted` is 1."""
+        to the best. `main` and its optimizer's `states` change in place, unless `halted` is 1."""
         for first in range(0, len(self.way_of), BLOCK_SETS):
             sets = slice(first, first + BLOCK_SETS)
             way_of, fades = self.way_of[sets], self.fades[sets]
@@ -70,7 +73,8 @@ class Admission:
             factors = factors.where(halted == 0, 1.0).view(-1, 1)
             rows = slice(first * self.ways, first * self.ways + len(factors))
             main[rows].mul_(factors)
-            squares[rows].mul_(factors[:, 0] > 0)
+            for state in states:
+                state[rows].view(len(factors), -1).mul_((factors > 0).to(state.device))
 
 
 def _sum_by_part(held: Tensor, owned: Owned) -> Tensor:

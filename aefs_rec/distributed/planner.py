@@ -48,7 +48,9 @@ RESERVED = 0.1
 class JointTable(EmbeddingBagCollection):
     """A type of its own, so that a model's other collections keep their own sharders."""
 
-    initialise: Callable[[nn.Module, ProcessGroup], None] | None = None
+    unit = 1
+    """A rank's rows are a multiple of this, so that it owns whole sets."""
+    on_sharded: Callable[[nn.Module, ProcessGroup], None] | None = None
     """Called with the sharded collection, once it exists."""
 
 
@@ -74,9 +76,16 @@ class SelectiveSharder(EmbeddingBagCollectionSharder):
         return JointTable
 
     def shard(self, module: JointTable, params: Any, env: Any, *more: Any, **named: Any) -> Any:
+        if params[TABLE].sharding_type != "row_wise":
+            raise ValueError(
+                f"The plan shards {TABLE} {params[TABLE].sharding_type}, not row_wise."
+            )
+        spec, (table,) = params[TABLE].sharding_spec, module.embedding_bag_configs()
+        placements = [shard.placement for shard in spec.shards]
+        spec.shards = shards_of(table.num_embeddings, table.embedding_dim, module.unit, placements)
         sharded = super().shard(module, params, env, *more, **named)
-        if module.initialise is not None:
-            module.initialise(sharded, env.process_group)
+        if module.on_sharded is not None:
+            module.on_sharded(sharded, env.process_group)
         return sharded
 
     def sharding_types(self, compute_device_type: str) -> list[str]:
@@ -114,7 +123,9 @@ def meta_collections(
     def collection(name: str, width: int) -> JointTable:
         rows = table_rows(name, places, ways)
         table = EmbeddingBagConfig(rows, stored_width(width), TABLE, **options)
-        return JointTable([table], device=torch.device("meta"))
+        joint = JointTable([table], device=torch.device("meta"))
+        joint.unit = table_rows(name, SET_PLACES, ways) if ways else 1
+        return joint
 
     return nn.ModuleDict({name: collection(name, width) for name, width in widths.items()})
 
@@ -140,19 +151,20 @@ def plan_tables(
     # The planner takes a rank's GPU to be rank % ranks_per_host, and a shard refuses any other.
     for name in widths:
         spec = plan.get_plan_for_module(name)[TABLE].sharding_spec
-        size, width = table_rows(name, rows, ways), stored_width(widths[name])
-        unit = table_rows(name, SET_PLACES, ways) if ways else 1
-        spec.shards = shards_of(size, width, unit, devices)
+        spec.shards = [
+            ShardMetadata(shard.shard_offsets, shard.shard_sizes, f"rank:{rank}/{devices[rank]}")
+            for rank, shard in enumerate(spec.shards)
+        ]
     return plan
 
 
-def shards_of(rows: int, width: int, unit: int, devices: Sequence[object]) -> list[ShardMetadata]:
+def shards_of(rows: int, width: int, unit: int, placements: Sequence[Any]) -> list[ShardMetadata]:
     """Equal ranges of whole units, until the rows end."""
-    each = -(-rows // (unit * len(devices))) * unit
-    starts = [min(rank * each, rows) for rank in range(len(devices) + 1)]
+    each = -(-rows // (unit * len(placements))) * unit
+    starts = [min(rank * each, rows) for rank in range(len(placements) + 1)]
     return [
-        ShardMetadata([start, 0], [stop - start, width], f"rank:{rank}/{devices[rank]}")
-        for rank, (start, stop) in enumerate(pairwise(starts))
+        ShardMetadata([start, 0], [stop - start, width], placement)
+        for (start, stop), placement in zip(pairwise(starts), placements, strict=True)
     ]
 
 

@@ -16,7 +16,7 @@ from torchrec.distributed.embedding_types import KJTList
 from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetadata, TensorProperties
 
 from aefs_rec.config.training import TrainConfig
-from aefs_rec.distributed.admission import TINY, Admission
+from aefs_rec.distributed.admission import Admission
 from aefs_rec.distributed.planner import (
     TABLE,
     SelectiveSharder,
@@ -27,7 +27,7 @@ from aefs_rec.distributed.planner import (
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.all_to_all import Owned, Request, Router
 from aefs_rec.embedding.inverse_index import bag_sums
-from aefs_rec.embedding.layout import SET_PLACES, RowLayout, initial_rows
+from aefs_rec.embedding.layout import NO_WAY, SET_PLACES, RowLayout, initial_rows
 
 BLOCK_ROWS = 1 << 14
 """Passes over a whole table take this many rows at a time."""
@@ -45,19 +45,25 @@ class TableStore:
         loader_group: dist.ProcessGroup,
         wire_dtype: torch.dtype = torch.float32,
         ignores_zeros: bool = False,
+        ways: int | None = None,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         """`ignores_zeros` is whether the optimizer leaves a row alone if its gradient is zero."""
         self._ignores_zeros = ignores_zeros
         self._collections, self.widths, self.wire_dtype = collections, widths, wire_dtype
-        self.admission: Admission | None = None
         full = collections["aux" if "aux" in collections else "main"]
         shards = full.module_sharding_plan[TABLE].sharding_spec.shards
         self.layout = RowLayout.of(sum(shard.shard_sizes[0] for shard in shards))
         own = shards[loader_group.rank()]
         self.first_place, self.own_places = own.shard_offsets[0], own.shard_sizes[0]
-        self.router = Router(loader_group, self.layout, shards[0].shard_sizes[0])
+        self.router = Router(loader_group, self.layout, shards[0].shard_sizes[0], group)
+        self._placements = [shard.placement for shard in shards]
         self.device = self._shard("main").device
         self.zero = torch.zeros((), device=self.device)
+        self.admission: Admission | None = None
+        if ways:
+            main = self._shard("main").zero_()
+            self.admission = Admission(len(main) // ways, ways, self.device)
 
     def __call__(self, name: str, lookup: Any) -> Any:
         """Read this shard's parts of a lookup's bags, and start sending them. Collective."""
@@ -77,19 +83,28 @@ class TableStore:
 
     def write(self, name: str, first_id: int, column: int, values: Tensor) -> None:
         """Of the rows of consecutive ids, store those that this rank owns."""
-        shard, (rows, owned) = self._shard(name), self._own_rows(first_id, len(values))
-        shard[rows, column : column + values.shape[1]] = values[owned].to(shard.dtype)
+        shard, (rows, owned) = self._shard(name), self.own_rows(first_id, len(values))
+        rows, values = self.stored_rows(name, rows, values[owned])
+        shard[rows, column : column + values.shape[1]] = values.to(shard.dtype)
+
+    def stored_rows(self, name: str, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From this rank's places, on the host, to a table's rows, leaving out those without."""
+        if name != "main" or self.admission is None:
+            return rows, values
+        own = Owned(rows.to(self.device), None)
+        held = self.admission.count(own).cpu()[:, 0]
+        return self.admission.main_rows(own).rows.cpu()[held], values[held]
 
     def initialise(self, name: str, ids: range, fill: Callable[[Tensor], object]) -> None:
         """Have `fill` set, in place, this rank's rows of `ids`."""
         shard, width = self._shard(name), self.widths[name]
         for first in ids[::FILL_ROWS]:
-            rows, _ = self._own_rows(first, min(FILL_ROWS, ids.stop - first))
+            rows, _ = self.own_rows(first, min(FILL_ROWS, ids.stop - first))
             if len(rows):
                 fill(values := torch.empty(len(rows), width, device=shard.device))
                 shard[rows, :width] = values.to(shard.dtype)
 
-    def _own_rows(self, first_id: int, count: int) -> tuple[Tensor, Tensor]:
+    def own_rows(self, first_id: int, count: int) -> tuple[Tensor, Tensor]:
         """Of consecutive ids: the rows in this rank's shard, and the mask of those with one."""
         rows = self.layout.place_of(torch.arange(first_id, first_id + count)) - self.first_place
         owned = (rows >= 0) & (rows < self.own_places)
@@ -127,8 +142,38 @@ class TableStore:
         collection = self._collections[name]
         return collection.compute(collection.create_context(), KJTList([bags]))[0]
 
+    def review(self, halted: Tensor, merit: Tensor) -> None:
+        """Give the main rows to those of this rank's places that have the most `merit`."""
+        assert self.admission is not None
+        self.admission.review(merit, self._shard("main"), self._states("main"), halted)
+
+    def admit(self, merit: Tensor) -> None:
+        """Start afresh, with empty rows for the places that have the most."""
+        assert self.admission is not None
+        self.admission.way_of.fill_(NO_WAY)
+        self.admission.fades.zero_()
+        self._shard("main").zero_()
+        self.review(self.zero, merit.to(self.device))
+
+    def by_set(self, own: Tensor) -> ShardedTensor:
+        """All ranks' [sets, columns], as a checkpoint takes them."""
+        size = torch.Size([-(-self.layout.places // SET_PLACES), own.shape[1]])
+        places = [f"rank:{one.rank()}/{own.device}" for one in self._placements]
+        shards = shards_of(size[0], size[1], 1, places)
+        return ShardedTensor._init_from_local_shards_and_global_metadata(
+            [Shard(own, shards[self.router.rank])],
+            ShardedTensorMetadata(shards, size, TensorProperties(dtype=own.dtype)),
+            process_group=self.router.group,
+        )
+
     def _shard(self, name: str) -> Tensor:
         return self._collections[name].embedding_bags[TABLE].weight.data
+
+    def _states(self, name: str) -> list[Tensor]:
+        """The optimizer's, for this rank's rows, in place."""
+        by_weight = self._collections[name].fused_optimizer.state_dict()["state"].values()
+        parts = (part for state in by_weight for part in state.values())
+        return [one.local_shards()[0].tensor for one in parts if isinstance(one, ShardedTensor)]
 
 
 class TrainerStore(TableStore):
@@ -152,42 +197,27 @@ class TrainerStore(TableStore):
         )
         wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
         ignores_zeros = config.table_optimizer != "adam"
-        super().__init__(self.sharded.module, widths, world.loader_group, wire_dtype, ignores_zeros)
+        super().__init__(
+            self.sharded.module, widths, world.loader_group, wire_dtype, ignores_zeros, ways
+        )
         # A row's value follows from its id, and so not from the number of ranks.
         for name, initial in initial_rows(self.layout, widths, config, ways).items():
             if initial.bound:
                 self.rewrite(name, lambda ids, _: torch.from_numpy(initial(ids)))  # noqa: B023
-            else:
-                self._shard(name).zero_()
-        self._ways_state: dict[str, Any] = {}
-        self._fades_state: dict[str, Any] = {}
-        if ways:
-            self.admission = Admission(len(self._shard("main")) // ways, ways, world.device)
-            self._ways_state = {WAYS: _by_set(self.admission.way_of, places, world)}
-            self._fades_state = {"fades": _by_set(self.admission.fades, places, world)}
 
     def state(self) -> dict[str, Any]:
         """The weights, in place, as `torch.distributed.checkpoint` takes them."""
-        return dict(self.sharded.state_dict()) | self._ways_state
+        own = {WAYS: self.by_set(self.admission.way_of)} if self.admission else {}
+        return dict(self.sharded.state_dict()) | own
 
     def optimizer_state(self) -> dict[str, Any]:
-        return self.sharded.fused_optimizer.state_dict()["state"] | self._fades_state
+        own = {"fades": self.by_set(self.admission.fades)} if self.admission else {}
+        return self.sharded.fused_optimizer.state_dict()["state"] | own
 
-    def review(self, halted: Tensor, merit: Tensor | None = None) -> None:
-        """Give the main rows to the ids whose auxiliary rows have had the most gradient."""
-        assert self.admission is not None
-        merit = self._squares("aux") if merit is None else merit
-        self.admission.review(merit, self._shard("main"), self._squares("main"), halted)
-
-    def admit(self, wanted: Tensor) -> None:
-        """The first review, among those of this rank's places for which `wanted` is 1."""
-        merit = self._squares("aux").clamp(min=TINY)
-        self.review(self.zero, merit * wanted.to(merit.device))
-
-    def _squares(self, name: str) -> Tensor:
-        """Row-wise Adagrad's sums of squared gradients, in place."""
-        state = self.optimizer_state()[f"{name}.embedding_bags.{TABLE}.weight"]
-        return state[f"{TABLE}.momentum1"].local_shards()[0].tensor
+    def squares(self, name: str) -> Tensor:
+        """Row-wise Adagrad's sums of squared gradients, in place. The auxiliary table's are what
+        earns an id its main row."""
+        return self._states(name)[0]
 
     def set_rate(self, rate: float) -> None:
         for group in self.sharded.fused_optimizer.param_groups:
@@ -200,21 +230,11 @@ class TrainerStore(TableStore):
         A row is multiplied by exp(-strength / (the root of its squared gradients + eps)), so rare
         ids lose most. Rows that never had a gradient stay as they began: bundles leave those out.
         """
-        blocks = self._shard(name).split(FILL_ROWS), self._squares(name).split(FILL_ROWS)
+        blocks = self._shard(name).split(FILL_ROWS), self.squares(name).split(FILL_ROWS)
         for block, squares in zip(*blocks, strict=True):
             factors = (-strength / (squares.sqrt() + eps)).exp().where(squares > 0, 1.0)
             # Factors near zero would leave subnormal numbers, on which CPUs are very slow.
             block.mul_(factors.where(factors > 1e-3, 0.0)[:, None].to(block.device))
-
-
-def _by_set(own: Tensor, places: int, world: World) -> ShardedTensor:
-    """All ranks' [sets, columns], as a checkpoint takes them."""
-    size = torch.Size([-(-places // SET_PLACES), own.shape[1]])
-    shards = shards_of(size[0], size[1], 1, world.gather(world.device))
-    return ShardedTensor._init_from_local_shards_and_global_metadata(
-        [Shard(own, shards[world.rank])],
-        ShardedTensorMetadata(shards, size, TensorProperties(dtype=own.dtype)),
-    )
 
 
 class Fetch:

@@ -167,7 +167,15 @@ class Request:
 class Router:
     """Each rank owns a range of `shard_rows` places. All ranks make the same calls in one order."""
 
-    def __init__(self, loader_group: dist.ProcessGroup, layout: RowLayout, shard_rows: int) -> None:
+    def __init__(
+        self,
+        loader_group: dist.ProcessGroup,
+        layout: RowLayout,
+        shard_rows: int,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """The step's own exchanges go over `group`, or else the default one."""
+        self.group = group
         self._loader_group, self.layout, self.shard_rows = loader_group, layout, shard_rows
         self.rank, self.size = loader_group.rank(), loader_group.size()
         self.bytes_sent = 0
@@ -194,7 +202,7 @@ class Router:
         if self.size == 1:
             return lambda: values
         incoming = values.new_empty(sum(back), *values.shape[1:])
-        work = dist.all_to_all_single(incoming, values, back, out, async_op=True)
+        work = dist.all_to_all_single(incoming, values, back, out, self.group, async_op=True)
         row_bytes = values.element_size() * math.prod(values.shape[1:])
         self.bytes_sent += row_bytes * (sum(out) - out[self.rank])
 

@@ -40,17 +40,16 @@ class Capacity:
     """Room for a number that varies. That of a grid's lines is the same on all ranks, which all
     tell it the same."""
 
-    def __init__(self, exact: bool) -> None:
-        """An `exact` one is measured for each batch, which waits, and never overflows."""
-        self.size, self.known, self._exact = 0, False, exact
+    def __init__(self) -> None:
+        self.size, self.known = 0, False
         self._recent: list[int] = []
 
-    def fit(self, demand: Callable[[], Tensor]) -> int:
+    def fit(self, demand: Callable[[], Tensor], group: dist.ProcessGroup | None) -> int:
+        """Unless it is known, this measures it, and waits."""
         if not self.known:
             most = demand().max()
-            dist.all_reduce(most, dist.ReduceOp.MAX)
-            self.size = max(with_room(int(most)), 0 if self._exact else self.size)
-            self.known = not self._exact
+            dist.all_reduce(most, dist.ReduceOp.MAX, group)
+            self.size, self.known = max(with_room(int(most)), self.size), True
         return self.size
 
     def observe(self, demand: int) -> None:
@@ -103,7 +102,8 @@ class DeviceLookup:
         narrow = None if wide is None or self.list_offsets is None else wide == 0
         if narrow is not None:
             needed[:-1].masked_fill_(narrow, 0)
-        request, grid, demand = self.batcher.ask(self.grid, needed, self.batcher.main_capacity)
+        room = self.batcher.main_capacity or self.capacity
+        request, grid, demand = self.batcher.ask(self.grid, needed, room)
         moved = _cells(grid, self.grid[:-1])
         if narrow is not None:
             moved.masked_fill_(narrow, -1)
@@ -196,11 +196,15 @@ class DeviceBatcher(Batcher):
     """`pack` needs only the host, and may run on any threads. `route` is collective."""
 
     def __init__(self, schema: Schema, router: Router, device: torch.device, exact: bool) -> None:
+        """An `exact` one never overflows. It measures each batch as it routes it, and gives the
+        chosen slots the room of all."""
         super().__init__(schema)
         self.fields, self.ids = len(schema), schema.total_rows
-        self.all_capacity, self.main_capacity = Capacity(exact), Capacity(exact)
         self._router, self._device, self._floats = router, device, schema.floats
-        self._list_room, self._packing = None if exact else Capacity(exact), threading.Lock()
+        self.all_capacity, self.main_capacity, self._list_room = (
+            None if exact else Capacity() for _ in range(3)
+        )
+        self._packing = threading.Lock()
         places = router.layout.places
         starts = (torch.arange(router.size + 1) * router.shard_rows).clamp(max=places)
         lasts = F.pad(starts[1:] - 1, (0, 1), value=places)
@@ -251,7 +255,7 @@ class DeviceBatcher(Batcher):
         # The one sort finds the duplicates, and groups by owner, since owners hold ranges.
         ascending, order = places.sort()
         request, grid, demand = self.ask(
-            ascending, ascending[:-1] != ascending[1:], self.all_capacity
+            ascending, ascending[:-1] != ascending[1:], self.all_capacity or Capacity()
         )
         sorted_slots = order if slots is None else slots.index_select(0, order)
         entries = samples, offsets, sorted_slots, _cells(grid, places), _cells(grid, ascending)
@@ -266,19 +270,19 @@ class DeviceBatcher(Batcher):
         )
 
     def ask(
-        self, places: Tensor, wanted: Tensor, capacity: Capacity
+        self, places: Tensor, wanted: Tensor, room: Capacity | int
     ) -> tuple[Request, Tensor, Tensor]:
         """Send the `wanted` of ascending `places` to their owners; also the grid and the demand."""
         router = self._router
 
-        def by_owner(room: int) -> tuple[Tensor, Tensor, Tensor]:
+        def by_owner(spare: int) -> tuple[Tensor, Tensor, Tensor]:
             # The last place is beyond all, and fills what the wanted ones leave.
-            kept = places[wanted.nonzero_static(size=len(places) + room, fill_value=-1)[:, 0]]
+            kept = places[wanted.nonzero_static(size=len(places) + spare, fill_value=-1)[:, 0]]
             bounds = torch.searchsorted(kept, self._bounds)
             demand = bounds.new_empty(router.size, dtype=torch.float32)
             return kept, bounds, torch.sub(bounds[1:], bounds[:-1], out=demand)
 
-        size = capacity.fit(lambda: by_owner(0)[2])
+        size = room if isinstance(room, int) else room.fit(lambda: by_owner(0)[2], router.group)
         kept, bounds, demand = by_owner(size)
         grid = torch.minimum(kept.unfold(0, size, 1)[bounds], self._lasts)
         sizes = [size] * router.size

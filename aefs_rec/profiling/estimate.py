@@ -143,7 +143,7 @@ def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
     buffers = _buffers(step, row_buffers / size, math.ceil(data.rows["valid"] / size))
     places, optimizer = RowLayout.of(schema.total_rows).places, train.table_optimizer
     refusal = _plan(profile, config, cluster, places, ways)
-    for shard in shards_of(places, 1, SET_PLACES if ways else 1, ["cpu"] * size):
+    for shard in shards_of(places, 1, SET_PLACES if ways else 1, [None] * size):
         rows = shard.shard_sizes[0]
         state = all_bytes(rows, widths, optimizer, ways)
         state -= (weights := all_bytes(rows, widths, "sgd", ways))

@@ -53,16 +53,18 @@ class Adaptive(Static):
 
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         assert aux is not None
+        with torch.set_grad_enabled(self.measuring):
+            departures = self.departures(aux)
+        worth = self.mean_gain.log() + departures.detach()
+        return Choice(self.draw(worth, batch, EXPLORATION), departures, aux)
+
+    def departures(self, aux: Tensor) -> Tensor:
         # Where the backbone trains the auxiliary rows, the controller only reads them.
         rows = (aux.detach() if self.config.fill else aux).flatten(1)
         first, second = (cast(nn.Linear, self.controller[at]) for at in (1, 3))
-        with torch.set_grad_enabled(self.measuring):  # the products apply the scales for free
-            hidden = first.bias.addmm(rows, first.weight.T, alpha=INPUT_SCALE).relu_()
-            departures = second.bias.addmm(
-                hidden, second.weight.T, beta=OUTPUT_SCALE, alpha=OUTPUT_SCALE
-            )
-        worth = self.mean_gain.log() + departures.detach()
-        return Choice(self.draw(worth, batch, EXPLORATION), departures, aux)
+        # The products apply the scales for free.
+        hidden = first.bias.addmm(rows, first.weight.T, alpha=INPUT_SCALE).relu_()
+        return second.bias.addmm(hidden, second.weight.T, beta=OUTPUT_SCALE, alpha=OUTPUT_SCALE)
 
     def fixed_choice(self) -> None:
         return None

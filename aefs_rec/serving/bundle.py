@@ -151,7 +151,7 @@ def write_table(
         start = file.seek(_HEADER_BYTES + len(kept))
         for places, rows in pieces:
             np.bitwise_or.at(kept, places >> 3, (1 << (places & 7)).astype(np.uint8))
-            file.write((_quantise(rows) if dtype == "int8" else rows.astype(dtype)).data)
+            file.write(as_stored(rows, dtype).data)
             count += len(rows)
         header = {
             "kept": {"dtype": "U8", "shape": [len(kept)], "data_offsets": [0, len(kept)]},
@@ -168,7 +168,9 @@ def write_table(
     return count
 
 
-def _quantise(rows: NDArray[np.float32]) -> NDArray[np.int8]:
+def as_stored(rows: NDArray[np.float32], dtype: Dtype) -> NDArray:
+    if dtype != "int8":
+        return rows.astype(dtype)
     scales = np.maximum(np.abs(rows).max(1, keepdims=True) / 127, np.finfo(np.float32).tiny)
     return np.hstack([np.rint(rows / scales).astype(np.int8), scales.view(np.int8)])
 
@@ -203,14 +205,14 @@ class Table:
         # The place's own bit moves to the top, and the bits of later places fall off.
         up_to = self._kept.take(words) << (~places & 63).view(np.uint64)
         at = self._last_before.take(words) + np.bitwise_count(up_to)
-        rows = _as_float32(self._rows.take(at, axis=0))
+        rows = as_float32(self._rows.take(at, axis=0))
         (left_out,) = (up_to.view(np.int64) >= 0).nonzero()
         if len(left_out):
             rows[left_out] = layout.initial(ids.take(left_out))
         return torch.from_numpy(rows)
 
 
-def _as_float32(stored: NDArray) -> NDArray[np.float32]:
+def as_float32(stored: NDArray) -> NDArray[np.float32]:
     if stored.dtype == np.int8:
         rows = stored[:, :-_SCALE_BYTES].astype(np.float32)
         rows *= stored[:, -_SCALE_BYTES:].view(np.float32)

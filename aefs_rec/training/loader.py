@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from itertools import chain, pairwise, starmap
 from typing import Any, Generic, TypeVar
 
@@ -54,6 +55,24 @@ class Loader:
         threads = PACKERS if self._thread and self._side else 0
         return self._to_device(blocks, batcher, lambda packed: packed, threads)
 
+    def start(self, make: Callable[[], tuple[Block, Batcher]]) -> Callable[[], Callable[[], Batch]]:
+        """One batch, at the caller's pace. The result sends it, and what that gives takes it."""
+
+        def on_host() -> tuple[Block, Any, Any]:
+            block, batcher = make()
+            return block, batcher, getattr(batcher, "pack", batcher)(block)
+
+        def send() -> Callable[[], Batch]:
+            if self._side is None:
+                return lambda: future.result()[2]
+            block, batcher, packed = future.result()
+            sent = self._send(batcher.route, block, packed)
+            return lambda: self._adopt(*sent).batch
+
+        assert self._thread is not None
+        future = self._thread.submit(on_host)
+        return send
+
     def close(self) -> None:
         """Wait for the batches that were loaded ahead, whose ids other ranks are waiting for."""
         if self._thread is not None:
@@ -75,17 +94,19 @@ class Loader:
         finish: Callable[[Packed], T],
         threads: int = 0,
     ) -> Iterator[Loaded[T]]:
-        def send(block: Block, packed: Packed) -> tuple[Loaded[T], Any]:
-            if self._side is None:
-                return Loaded(block, finish(packed)), None
-            with self._streams.stream(self._side):
-                return Loaded(block, finish(packed.to(self._device))), self._side.record_event()
-
         packed = map_in_order(lambda block: (block, batcher.pack(block)), blocks, threads)
-        sent: Iterator[Any] = starmap(send, self._on_thread(packed))
+        sent: Iterator[Any] = starmap(partial(self._send, finish), self._on_thread(packed))
         if self._thread is not None:
             sent = (one for one, _ in pairwise(chain(sent, [None])))
         return starmap(self._adopt, sent)
+
+    def _send(
+        self, finish: Callable[[Packed], T], block: Block, packed: Packed
+    ) -> tuple[Loaded[T], Any]:
+        if self._side is None:
+            return Loaded(block, finish(packed)), None
+        with self._streams.stream(self._side):
+            return Loaded(block, finish(packed.to(self._device))), self._side.record_event()
 
     def _adopt(self, loaded: Loaded[T], sent: Any) -> Loaded[T]:
         if sent is not None:

@@ -94,7 +94,7 @@ class Pipeline:
         if on_device:
             self._batcher = batcher = DeviceBatcher(schema, router, device, exact=False)
             self._scoring_batcher = DeviceBatcher(schema, router, device, exact=True)
-            self._capacities = [batcher.all_capacity, batcher.main_capacity]
+            self._capacities = [*filter(None, [batcher.all_capacity, batcher.main_capacity])]
         else:
             owners = None if self.method.gates_rows else world.size
             self._batcher = self._scoring_batcher = HostBatcher(schema, owners, router)

@@ -196,14 +196,14 @@ def measure_footprints(pipeline: Pipeline) -> list[Footprint]:
     """Of all ranks. Collective."""
     tables, device = pipeline.tables, pipeline.world.device
     own = Footprint(
-        _local_bytes(tables.state()),
-        _local_bytes(tables.optimizer_state()),
+        local_bytes(tables.state()),
+        local_bytes(tables.optimizer_state()),
         peak_resident_bytes(),
         torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
     )
     return pipeline.world.gather(own)
 
 
-def _local_bytes(state: dict[str, Any]) -> int:
+def local_bytes(state: dict[str, Any]) -> int:
     tensors = flatten(state).values()
     return sum(local_rows(one)[1].nbytes for one in tensors if isinstance(one, ShardedTensor))

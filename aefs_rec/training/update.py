@@ -107,7 +107,7 @@ class Update:
 
     def review(self) -> None:
         with self._phase("table update"):
-            self._store.review(self._halted)
+            self._store.review(self._halted, self._store.squares("aux"))
 
     def __call__(self, selected: Selected[Fetch], main: Fetch, sent: int, stop: bool) -> Figures:
         """`sent` is the router's count of bytes before the step."""

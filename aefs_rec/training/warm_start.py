@@ -15,9 +15,9 @@ from torchrec.distributed.types import ShardedTensor
 from aefs_rec.backbones.inputs import module_name
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
+from aefs_rec.distributed.admission import TINY
 from aefs_rec.distributed.store import TableStore
 from aefs_rec.distributed.world import World
-from aefs_rec.embedding.all_to_all import Owned
 from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
@@ -72,12 +72,12 @@ def warm_start(
         if name == "main" and tables.admission:
             had = torch.full((tables.own_places,), float(not best.holds(WIDE)))
             if best.holds(WIDE):
-                carry(StoredTable(best, WIDE), had.unsqueeze(1))
-            tables.admit(had)
+                carry(StoredTable(best, WIDE), had.unsqueeze(1), "wide")
+            tables.admit(had * tables.squares("aux").cpu().clamp(min=TINY))
         for source, state in parts:
             for key, table in state.items():
                 if key.split(".")[1] == name and isinstance(table, ShardedTensor):
-                    moved = carry(StoredTable(source, key), local_rows(table)[1], name == "main")
+                    moved = carry(StoredTable(source, key), local_rows(table)[1], name)
                     kept = max(kept, moved)
     added = [one.name for one in encoder.schema.fields if one.added]
     removed = [name for name in before.schema.names if name not in encoder.schema.names]
@@ -201,7 +201,7 @@ def _carry_over(
     world: World,
     source: StoredTable,
     shard: Tensor,
-    main: bool = False,
+    name: str,
 ) -> int:
     """Ranks take turns to read blocks, and send each row to its owner. Returns the rows sent."""
     before, now, first = RowLayout.of(source.places), tables.layout, tables.first_place
@@ -220,10 +220,7 @@ def _carry_over(
         sent = torch.searchsorted(places, torch.tensor([*starts, now.places])).diff()
         arrived = world.exchange(sent.numpy(), places.numpy(), values[kept][order].numpy())
         places, values = map(torch.from_numpy, arrived)
-        moved, rows = moved + len(places), places - first
-        if main and tables.admission:
-            own = Owned(rows.to(tables.device), None)
-            held = tables.admission.count(own).cpu()[:, 0]
-            rows, values = tables.admission.main_rows(own).rows.cpu()[held], values[held]
+        moved += len(places)
+        rows, values = tables.stored_rows(name, places - first, values)
         shard[rows.to(shard.device)] = values.to(shard.device)
     return sum(world.gather(moved))

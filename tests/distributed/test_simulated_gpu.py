@@ -15,10 +15,10 @@ from benchmarks import simulated_gpu
 from benchmarks.device_step import CASES, count_step
 from benchmarks.simulated_gpu import LOG, simulate
 from tests.harness import DEVICE, on_ranks
+from tests.module.test_selection import features, tables
 from tests.reference import LONG, LONGEST, RICH, random_block
 from tests.runs import write_log
 from tests.stepping import small_config, train_from
-from tests.test_module import features, tables
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="real GPUs run the other tests")
 
@@ -75,9 +75,9 @@ def test_each_method_and_backbone_trains_as_on_cpu_and_never_waits(trained, name
 
 def count_steps(world):
     return {
-        (name, graph): count_step(world, workload, 256, cuda_graph=graph)
+        (name, graph, share): count_step(world, workload, 256, cuda_graph=graph, wide_share=share)
         for name, workload in CASES.items()
-        for graph in (True, False)
+        for graph, share in ((True, 0.1), (False, 1))
     }
 
 
@@ -85,10 +85,10 @@ def test_the_launches_and_waits_of_a_steady_step():
     pinned = ("launches", "waits", "collectives", "copies", "same_ops_and_shapes")
     for counts in on_ranks(2, count_steps):
         assert {case: [one[key] for key in pinned] for case, one in counts.items()} == {
-            ("single", True): [6, 0, 0, 2, True],
-            ("multi-hot", True): [6, 0, 0, 2, True],
-            ("single", False): [100, 0, 7, 2, True],
-            ("multi-hot", False): [129, 0, 7, 2, True],
+            ("single", True, 0.1): [6, 0, 0, 2, True],
+            ("multi-hot", True, 0.1): [6, 0, 0, 2, True],
+            ("single", False, 1): [100, 0, 7, 2, True],
+            ("multi-hot", False, 1): [129, 0, 7, 2, True],
         }
 
 
@@ -116,23 +116,27 @@ def step_the_module(world):
     fused, outputs = {"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.1}, []
     for device in (lambda: world.device, lambda: simulate(world).device):
         torch.manual_seed(0)
-        model = torch.nn.ModuleDict({"bags": SelectiveEmbeddingBagCollection(tables())})
+        model = torch.nn.ModuleDict(
+            {"bags": SelectiveEmbeddingBagCollection(tables(), wide_share=0.05)}
+        )
         sharders = [SelectiveSharder(fused)]
+        device()
         DistributedModelParallel(model, sharders=sharders, init_data_parallel=False)
         bags = model["bags"]
-        bags.method.to(device())
-        batches, seen = [features(10 * step + world.rank) for step in range(3)], []
+        batches, seen = [features(10 * step + world.rank) for step in range(4)], []
         for batch in bags.prefetch(batches, lambda batch: batch):
+            LOG.clear()
             pooled = bags(batch).values()
             pooled.sin().sum().backward()
+            waits = [one for one in LOG if one.kind == "wait" and not one.on_side_stream]
             seen.append(pooled.detach().cpu())
-        outputs.append((pooled.device.type, seen))
+        outputs.append((pooled.device.type, seen, waits))
     return outputs
 
 
-def test_the_module_looks_up_and_updates_as_on_cpu():
-    for (_, on_cpu), (device, simulated) in on_ranks(2, step_the_module):
-        assert device == "sim"
+def test_the_module_looks_up_and_updates_as_on_cpu_and_never_waits_for_the_compute_stream():
+    for (_, on_cpu, _), (device, simulated, waits) in on_ranks(2, step_the_module):
+        assert (device, waits) == ("sim", [])
         assert_close(simulated, on_cpu)
 
 

@@ -171,14 +171,14 @@ def scores_around_reviews(world):
     with closing(make_pipeline(world, LONG, config)) as pipeline:
         list(pipeline.train(shares(world, blocks)))
         own, seen = pipeline.tables.admission, []
-        merit = pipeline.tables._squares("aux")
+        merit = pipeline.tables.squares("aux")
         merit.copy_(1e3 * (own.way_of.flatten()[: len(merit)] == 255) * (merit > 0))  # an upheaval
         own.fades.zero_()
         for _ in range(5):
             seen.append(
                 (logits(pipeline, blocks[:1]), weights(pipeline)["main"], own.way_of.cpu() + 0)
             )
-            pipeline.tables.review(merit.new_zeros(()))
+            pipeline.tables.review(merit.new_zeros(()), merit)
         return seen
 
 

@@ -30,7 +30,8 @@ from torchrec.distributed.types import ShardingPlan
 from aefs_rec import SelectiveEmbeddingBagCollection, SelectiveSharder
 from aefs_rec.data.synthetic import SyntheticLog
 from aefs_rec.distributed.store import Fetch
-from aefs_rec.module import KeyedInput
+from aefs_rec.module.inputs import KeyedInput, outputs_of
+from benchmarks import dlrm_speed
 from examples import dlrm
 from tests.harness import RANKS, on_ranks
 
@@ -98,8 +99,8 @@ def test_outputs_and_updates_equal_an_ordinary_collection_with_a_mask():
     wide = EmbeddingBagCollection(tables())
     ranks = on_ranks(2, step_in_a_users_model, copy.deepcopy(wide))
     narrow = copy.deepcopy(wide)
-    for weight in narrow.parameters():
-        weight.data.zero_()
+    for first, rest in zip(narrow.parameters(), wide.parameters(), strict=True):
+        first.data[:, 4:], rest.data[:, :4] = 0, 0
     sgd = torch.optim.SGD([*wide.parameters(), *narrow.parameters()], lr=RATE / 2)
     for step in range(3):
         sgd.zero_grad()
@@ -208,20 +209,24 @@ def test_each_table_starts_as_its_config_says_and_has_its_type():
 
 def test_bad_input_is_refused_by_name():
     with pytest.raises(ValueError, match="history is single_valued"):
-        KeyedInput(tables(), ["history"])(features(0))
+        KeyedInput(outputs_of(tables()), ["history"])(features(0))
     with pytest.raises(ValueError, match="tags has an id outside its 3 rows"):
-        KeyedInput([table("tags", 3, ["tags"])], [])(features(0))
+        KeyedInput(outputs_of([table("tags", 3, ["tags"])]), [])(features(0))
     with pytest.raises(ValueError, match=r"lacks .*colour"):
-        KeyedInput([table("colour", 3, ["colour"])], [])(features(0))
+        KeyedInput(outputs_of([table("colour", 3, ["colour"])]), [])(features(0))
     with pytest.raises(RuntimeError, match="SelectiveSharder"):
         SelectiveEmbeddingBagCollection(tables())(features(0))
 
 
 def run_the_example(world):
     log = SyntheticLog((10, 100, 30, 50), contexts=1, planted=2, rows=16_384)
-    return [dlrm.run(world, log, selective, dim=8, rows=128)[1] for selective in (False, True)]
+    train, test = ([*dlrm_speed.batches(world, log, split, 128)] for split in ("train", "test"))
+    pair = [dlrm_speed.Contender(world, dlrm_speed.dlrm(log, 8, (64,)), n) for n in (False, True)]
+    dlrm.STEPS = 60
+    return *(one.train(train) and one.auc(test) for one in pair), dlrm.train(world.device)
 
 
 def test_the_dlrm_example_learns_as_well_as_the_original():
-    original, selective = on_ranks(2, run_the_example)[0]
+    original, selective, loss = on_ranks(2, run_the_example)[0]
     assert selective > original - 0.02 > 0.6
+    assert loss < 0.66
