@@ -22,7 +22,7 @@ from aefs_rec.config.training import Metric
 from aefs_rec.distributed.world import World
 from aefs_rec.metrics import Quality, Shift
 from aefs_rec.storage import writing
-from aefs_rec.training.checkpoint import flatten, local_rows
+from aefs_rec.training.checkpoint import flatten
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.update import Step
@@ -205,5 +205,5 @@ def measure_footprints(pipeline: Pipeline) -> list[Footprint]:
 
 
 def local_bytes(state: dict[str, Any]) -> int:
-    tensors = flatten(state).values()
-    return sum(local_rows(one)[1].nbytes for one in tensors if isinstance(one, ShardedTensor))
+    sharded = (one for one in flatten(state).values() if isinstance(one, ShardedTensor))
+    return sum(shard.tensor.nbytes for one in sharded for shard in one.local_shards())
