@@ -34,12 +34,12 @@ from aefs_rec.model import Model
 from aefs_rec.profiling.figures import Profile, RankFigures, Traffic
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method
-from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.text import size_text
 from aefs_rec.training import main_rows
 from aefs_rec.training.checkpoint import PIECE_BYTES
 from aefs_rec.training.loader import BATCHES_AHEAD
 from aefs_rec.training.recipe import OCCURRENCES, probe, resolve, size_main_table
+from aefs_rec.training.trainer import validation_batch
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,8 @@ def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
         own.buffers = round(row_buffers * own.rows_per_step / max(size * sum(step.field_rows), 1))
 
     dense = DENSE_COPIES * sum(weight.nbytes for weight in step.method.parameters())
-    buffers = _buffers(step, row_buffers / size, math.ceil(data.rows["valid"] / size))
+    scored = min(data.rows["valid"], validation_batch(train, device, size))
+    buffers = _buffers(step, row_buffers / size, math.ceil(scored / size))
     places, optimizer = RowLayout.of(schema.total_rows).places, train.table_optimizer
     refusal = _plan(profile, config, cluster, places, ways)
     for shard in shards_of(places, 1, SET_PLACES if ways else 1, [None] * size):
@@ -195,7 +196,7 @@ def _buffers(step: DryRun, row_buffers: float, valid_rows: int) -> int:
     """The larger of a training step's and a validation's, which has more rows and no gradients."""
     batches = (BATCHES_AHEAD + 1) * BYTES_PER_ID * step.ids
     training = batches + row_buffers + 2 * step.activations
-    growth = min(SCORING_ROWS, valid_rows) / step.samples
+    growth = valid_rows / step.samples
     return round(max(training, growth * (batches + (row_buffers + step.activations) / 2)))
 
 

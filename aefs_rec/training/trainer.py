@@ -58,6 +58,11 @@ def _steps_per_epoch(data: Prepared, settings: TrainConfig) -> int:
     return math.ceil(data.rows["train"] / settings.batch_size)
 
 
+def validation_batch(settings: TrainConfig, device: str, ranks: int) -> int:
+    """No graph replays scoring, so a GPU needs more rows to be worth its launches."""
+    return max(SCORING_ROWS * ranks, 0 if device == "cpu" else 4 * (settings.batch_size or 0))
+
+
 def training_blocks(data: Prepared, pipeline: Pipeline, first_step: int) -> Iterator[Block]:
     """This rank's share of every batch from `first_step` on, epoch after epoch."""
     settings, world = pipeline.config.train, pipeline.world
@@ -219,7 +224,7 @@ class Trainer:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size
         return self.data.batches(
             split,
-            SCORING_ROWS * size,
+            validation_batch(self.settings, self.pipeline.world.device.type, size),
             rank=rank,
             world_size=size,
             readers=self.pipeline.world.readers,
