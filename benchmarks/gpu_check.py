@@ -138,7 +138,7 @@ def run_timing(
     results = folder / f"ranks-{ranks}.json"
     results.unlink(missing_ok=True)
     train = stage.train | {"device": environment["AEFS_TEST_DEVICE"]}
-    sizes = f"--batch-size 8192 --rows {ROWS} --rounds 5 --steps 64"
+    sizes = f"--batch-size 8192 --rows {ROWS} --rounds 3 --steps 64"
     if flags.rehearse:
         train |= {"lookup": "device"}
         sizes = "--batch-size 256 --rounds 2 --steps 2 --rows 4096 --dim 8"

@@ -55,7 +55,11 @@ def _share_a_gpu(rank, size):
     from aefs_rec.distributed import world
 
     if DEVICE == "cuda" and size > torch.cuda.device_count():
-        os.environ |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
+        os.environ |= {
+            "NCCL_HOSTID": f"rank-{rank}",
+            "NCCL_IB_DISABLE": "1",
+            "LOCAL_WORLD_SIZE": "1",
+        }
         usable = world._usable_gpus
         world._usable_gpus = lambda wanted: ((f"rank-{rank}",) if usable(wanted)[0] else (), 0)
 

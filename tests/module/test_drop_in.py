@@ -86,7 +86,9 @@ def build(world, options, fused=SGD, bags=None, group=None):
     if options:
         sharders = convert(model, sharders, **options)
     group = group or dist.group.WORLD
-    topology = Topology(group.size(), world.device.type, local_world_size=group.size())
+    topology = Topology(
+        group.size(), world.device.type, local_world_size=min(world.local_size, group.size())
+    )
     plan = EmbeddingShardingPlanner(topology).plan(model, sharders)
     env = ShardingEnv.from_process_group(group)
     model = DistributedModelParallel(model, env, world.device, plan, sharders)
