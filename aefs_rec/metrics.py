@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self, TypedDict, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.features.block import Block
@@ -15,6 +16,7 @@ from aefs_rec.features.encoder import Encoder
 
 Floats = NDArray[np.floating]
 T = TypeVar("T")
+Figures = TypeVar("Figures", "Quality", "Shift")
 
 
 class Quality(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +32,8 @@ class Quality(Struct, frozen=True, omit_defaults=True):
     user_auc: float | None
     """Mean AUC within the users who have both labels, weighted by their rows."""
     positives: int | None = None
+    tasks: "dict[str, Quality] | None" = None
+    """If there are several: each one's, on the rows with its label. The rest is the first's."""
 
 
 def sigmoid(logits: Floats) -> NDArray[np.float64]:
@@ -213,23 +217,52 @@ class ScoredRows:
     users: NDArray[np.int64] | None
     selected: NDArray[np.int64]
     """[blocks, fields]: how many of a block's rows selected each field."""
+    other_logits: Floats | None = None
+    other_labels: Floats | None = None
+    """Both [rows, tasks - 1]."""
 
     @classmethod
-    def of(cls, block: Block, logits: Floats, mask: Any = None) -> Self:
+    def of(
+        cls, block: Block, logits: Floats, mask: Any = None, others: Floats | None = None
+    ) -> Self:
         """`mask` is [rows, fields] on the host, or None if all fields were selected."""
         fields = block.ids.shape[1] + block.list_lengths.shape[1]
         selected = np.full(fields, len(block)) if mask is None else np.asarray(mask).sum(0)
         # Copies, since a view would keep the whole of what the reader read.
         labels, weights, users = deepcopy((block.labels, block.weights, block.users))
         assert labels is not None
-        return cls(logits, labels, weights, users, selected[None])
+        return cls(
+            logits, labels, weights, users, selected[None], others, deepcopy(block.other_labels)
+        )
 
-    def quality(self, ranks: Ranks = ALONE) -> Quality:
+    def quality(self, ranks: Ranks = ALONE, tasks: Sequence[str] = ()) -> Quality:
+        if tasks:
+            return with_tasks(
+                {n: one.quality(ranks) for n, one in self.by_task(tasks, ranks).items()}
+            )
         return measure_quality(self.logits, self.labels, self.weights, self.users, ranks)
+
+    def by_task(self, tasks: Sequence[str], ranks: Ranks = ALONE) -> dict[str, "ScoredRows"]:
+        """The rows that have each one's label. A task that none has is left out."""
+        found = {tasks[0]: self}
+        for at, task in enumerate(tasks[1:]):
+            assert self.other_logits is not None and self.other_labels is not None
+            columns = self.other_logits[:, at], self.other_labels[:, at], self.weights, self.users
+            known = self.other_labels[:, at] >= 0
+            own: list[Any] = [None if one is None else one[known] for one in columns]
+            if _totals(ranks, (known if self.weights is None else own[2]).sum())[0]:
+                found[task] = ScoredRows(own[0], own[1], own[2], own[3], self.selected)
+        return found
 
     def selection(self, names: list[str], ranks: Ranks = ALONE) -> Selection:
         rows, *counts = map(int, _totals(ranks, len(self.labels), *self.selected.sum(0)))
         return measure_selection(names, counts, rows)
+
+
+def with_tasks(figures: dict[str, Figures]) -> Figures:
+    """The first task's, which also hold each one's if they have names."""
+    name, first = next(iter(figures.items()))
+    return replace(first, tasks=figures) if name else first
 
 
 def join(parts: Iterable[T]) -> T:
@@ -260,7 +293,7 @@ USER_SPREAD = 1.0
 """That of the shift that a single user may need."""
 
 
-class Shift(Struct, frozen=True):
+class Shift(Struct, frozen=True, omit_defaults=True):
     """A number to add to all logits."""
 
     fitted: float
@@ -268,6 +301,7 @@ class Shift(Struct, frozen=True):
     error: float
     """The standard error of `fitted`, for a sample of rows and of users."""
     applied: float
+    tasks: "dict[str, Shift] | None" = None
 
 
 def calibrating_shift(
@@ -384,6 +418,10 @@ def auc_by_chance(quality: Quality) -> float:
 
 
 def quality_warnings(test: Quality) -> list[str]:
+    if test.tasks:
+        return [
+            f"{name}: {line}" for name, one in test.tasks.items() for line in quality_warnings(one)
+        ]
     if test.auc is None or test.normalized_entropy is None or not test.positives:
         return []
     by_chance = auc_by_chance(test)

@@ -25,6 +25,11 @@ Tables = Callable[[str, Any], Rows]
 main rows, the table "wide" has one column, which is 1 for those that have."""
 
 
+def first_and_others(logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The first task's, [samples], and any others', [samples, tasks - 1]."""
+    return (logits, None) if logits.dim() == 1 else (logits[:, 0], logits[:, 1:])
+
+
 class Phases:
     """Named phases of a step: timed on the host and, while `traced`, labelled for the profiler."""
 
@@ -63,13 +68,13 @@ class Model(Generic[Rows]):
         self.method, self._tables, self._phase = method, tables, phases or nullcontext
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Selected[Rows], Rows]:
-        """The logits, [samples], with the selection and the main rows behind them."""
+        """The logits, with the selection and the main rows behind them."""
         selected = self.select(batch)
         main = self.fetch(selected)
         return self.predict(selected, main())[0], selected, main
 
     def select(self, batch: Batch) -> Selected[Rows]:
-        lookup, computed = batch.lookup, self.method.computed
+        batch, lookup, computed = self.method.weighted(batch), batch.lookup, self.method.computed
         aux = aux_rows = wide = has_wide = None
         if "aux" in self.method.table_widths:
             with self._phase("auxiliary lookup"):

@@ -1,4 +1,7 @@
-"""A small log of a feed, in which a vector and the time of day decide the click."""
+"""A small log of a feed, in which a vector and the time of day decide the click.
+
+Whether a click leads to a purchase depends on the vector too.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +25,12 @@ def rows(count, seed):
     time = 1_700_000_000 + random.integers(30 * 86_400, size=count)
     evening = time // 3600 % 24 >= 16
     logits = 1.5 * _LOOKS[item, 0] + 2 * evening - 1
+    click = random.random(count) < 1 / (1 + np.exp(-logits))
+    buy = random.random(count) < 0.05 + 0.5 * (_LOOKS[item, 1] > 0.3)
     return pa.table(
         {
-            "click": random.random(count) < 1 / (1 + np.exp(-logits)),
+            "click": click,
+            "buy": pa.array(buy, mask=~click),
             "user": user,
             "item": [f"a{one}" for one in item],
             "look": [None if one % 20 == 0 else _LOOKS[one] for one in item],
@@ -46,7 +52,7 @@ def config(folder, model=None, train=None, **data):
     schedule = {"batch_size": 100, "epochs": 2, "validations_per_epoch": 1, "patience": 0}
     return Config().updated(
         {
-            "data": {"label": "click", "cache": str(folder / "cache")} | data,
+            "data": {"label": ["click", "buy"], "cache": str(folder / "cache")} | data,
             "model": {"dim": 8, "hidden": [16, 8]} | (model or {}),
             "train": schedule
             | {"learning_rate": 0.01, "table_learning_rate": 0.05}

@@ -23,7 +23,9 @@ SPARSE = Schema(MIXED.fields[:4])
 # With lists of up to `LONGEST` ids, the owners sum "friends" for a few hundred rows.
 LONG = Schema((*MIXED.fields[:5], Field("friends", "multi", "user", 5000), *MIXED.fields[5:]))
 LONGEST = 11
-RICH = Schema.of([*LONG.fields, Field("look", "dense", "look", 2, length=5)])
+RICH = Schema.of(
+    [*LONG.fields, Field("look", "dense", "look", 2, length=5)], tasks=("click", "like", "buy")
+)
 
 
 def random_block(schema, rows, seed, longest=4):
@@ -52,7 +54,9 @@ def random_block(schema, rows, seed, longest=4):
         at = schema.names.index(name)
         block.values[:, at - schema.count("sparse")] = missing = block.ids[:, at] == 0
         vectors[missing, span] = 0
-    return replace(block, vectors=vectors)
+    others = generator.choice(np.float32([0, 1, np.nan]), (rows, len(schema.tasks) - 1))
+    weights = generator.random(rows, np.float32) + 0.5
+    return replace(block, vectors=vectors, other_labels=others, weights=weights)
 
 
 def slots(schema, block):

@@ -49,6 +49,7 @@ def log(seed, rows=800):
     return pd.DataFrame(
         {
             "click": generator.random(rows) < 0.2 + 0.5 * (item % 2),
+            "buy": generator.random(rows) < 0.3,
             "user": user,
             "item": [f"a{one}" for one in item],
             "price": item + 0.5,

@@ -1,8 +1,10 @@
 """The whole life of models of the feed: training, resuming, bundles, ONNX and warm starts."""
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from sklearn.metrics import log_loss, roc_auc_score
 
 from aefs_rec import Predictor
 from aefs_rec.config.commands import ExportOptions
@@ -12,7 +14,7 @@ from tests.runs import assert_same_outcome, metrics
 
 MODELS = {
     "aefs": ({"wide_share": 0.1}, {}),
-    "none": ({"method": "none", "backbone": "dcnv2"}, {"max_steps": 5}),
+    "none": ({"method": "none", "backbone": "dcnv2", "multi_task": "mmoe"}, {"max_steps": 5}),
     "published": ({"controller": "adafs", "batch_norm": True}, {"max_steps": 5}),
     "adafs": ({"method": "adafs", "backbone": "autoint"}, {"max_steps": 11}),
     "shark": ({"method": "shark", "backbone": "fm", "keep": 0.1}, {"max_steps": 5}),
@@ -64,18 +66,52 @@ def test_onnx_runtime_scores_as_the_trained_model_does(files, trained):
     folder, table = files / "aefs-bundle", pq.read_table(files / "test.parquet")
     predictor, session = Predictor(folder), onnxruntime.InferenceSession(folder / "model.onnx")
     for rows in (table, table[:1]):
-        (scores,) = session.run(["score"], predictor.onnx_inputs(rows))
+        scores, buy = session.run(["score", "score_buy"], predictor.onnx_inputs(rows))
+        assert buy == pytest.approx(predictor.predict(rows, "buy"), abs=1e-5)
         assert scores == pytest.approx(trained["aefs"][: len(rows)], abs=1e-5)
 
 
-def test_recommending_gives_each_item_its_own_features(files, trained):
+def test_recommending_ranks_by_a_task_or_a_blend_with_each_items_own_features(files, trained):
     predictor = Predictor(files / "aefs-bundle")
     log = pq.read_table(files / "train.parquet").to_pylist()
     user = [row for row in log if row["user"] == 7][-1]
     items = {row["item"]: {name: row[name] for name in ("item", "look")} for row in log}
-    best = predictor.recommend(7, 5).to_pydict()
-    expected = predictor.predict([user | items[item] for item in best["item"]])
-    assert best["score"] == pytest.approx(expected, abs=1e-6)
+    rates = predictor.predict_tasks([user | one for one in items.values()])
+    blend = (rates["click"] + 3 * rates["buy"]) / 4
+    for task, scores in (
+        (None, rates["click"]),
+        ("buy", rates["buy"]),
+        ({"click": 1, "buy": 3}, blend),
+    ):
+        best = predictor.recommend(7, 5, include_seen=True, task=task)
+        assert best["score"].to_pylist() == pytest.approx(np.sort(scores)[:-6:-1], abs=1e-6)
+    flags = "recommend", files / "aefs-bundle", "--user", 7, "--include-seen", "--task"
+    assert aefs(*flags, "click", "buy=3").stdout.split()[0] == [*items][blend.argmax()]
+    for wrong, problem in (("like", "has no task 'like'"), ("buy=-1", "none below 0")):
+        assert problem in (done := aefs(*flags, wrong)).stderr and done.returncode == 2
+
+
+def test_each_task_is_measured_on_its_own_rows_and_has_a_column(files, trained):
+    assert not aefs(
+        "predict", files / "aefs", files / "test.parquet", "--out", files / "s.csv"
+    ).returncode
+    scores, rows = pd.read_csv(files / "s.csv"), pd.read_parquet(files / "test.parquet")
+    assert [*scores] == ["score", "score_click", "score_buy"]
+    assert scores.score.equals(scores.score_click)
+    test, known = metrics(files / "aefs")["test"], rows.buy.notna()
+    labels, buy = rows.buy[known].astype(bool), test["tasks"]["buy"]
+    assert test.pop("tasks")["click"] == test
+    assert buy["rows"] == known.sum() < len(rows)
+    assert 0.7 < buy["auc"] == pytest.approx(roc_auc_score(labels, scores.score_buy[known]))
+    assert buy["logloss"] == pytest.approx(log_loss(labels, scores.score_buy[known]), abs=1e-5)
+    assert metrics(files / "aefs")["valid"]["tasks"]["buy"]["calibration"] == pytest.approx(
+        1, abs=0.2
+    )
+    predictor = Predictor(files / "aefs-bundle")
+    block = predictor.encoder.encode(
+        pq.read_table(files / "test.parquet").drop("buy"), labelled=True
+    )
+    assert [*predictor.scorer.evaluate([block])[0].tasks] == ["click"]
 
 
 def test_a_resumed_run_ends_as_one_that_never_stopped(files):

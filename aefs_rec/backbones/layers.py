@@ -26,6 +26,8 @@ class Shape:
     """One for each part."""
     scaled_for: int | None = None
     """The number of fields that the model began with, if it has since gained or lost some."""
+    tasks: int = 1
+    """With several, a backbone gives [samples, tasks] logits."""
 
     @property
     def width(self) -> int:
@@ -42,11 +44,14 @@ def dense(parts: Parts) -> Tensor:
 
 
 def add_pair_products(logits: Tensor, parts: Parts, scaled_for: int | None = None) -> Tensor:
-    """[samples]: adds the sum of the dot products of all pairs of fields, times a constant.
+    """Adds the sum of the dot products of all pairs of fields, times a constant, to each logit.
 
     The constant only rescales the embeddings. Without it the sum's spread grows with the fields,
     and a table rate that suits 8 of them ruins a model of 39.
     """
+    if logits.dim() == 2:
+        zeros = logits.new_zeros(logits.shape[0])
+        return logits + add_pair_products(zeros, parts, scaled_for).unsqueeze(1)
     scale = FULL_PAIRS / max(math.comb(scaled_for or parts[0].fields, 2), FULL_PAIRS)
     for part in parts:
         logits = part.pair_products(scale, logits)
@@ -127,3 +132,37 @@ class Tower(nn.Sequential):
                 self.append(nn.Dropout(config.dropout))
             self.append(xavier_linear(inputs, outputs))
         self.append(nn.Flatten(0))
+
+
+class Towers(nn.Module):
+    """A `Tower` for each task: [samples, `bottom_width`] to [samples, tasks].
+
+    They share one first layer, or each gates its own mixture of several, as in MMoE (Ma et al.,
+    2018). The input holds those experts side by side, and then the gates' logits.
+    """
+
+    def __init__(self, tasks: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.experts = config.experts if config.multi_task == "mmoe" else 1
+        self.width = config.hidden[0]
+        self.tasks = nn.ModuleList(Tower(config) for _ in range(tasks))
+
+    def forward(self, bottom: Tensor) -> Tensor:
+        inputs: Sequence[Tensor] = [bottom] * len(self.tasks)
+        if self.experts > 1:
+            experts, gates = bottom.split(
+                [self.experts * self.width, self.experts * len(self.tasks)], 1
+            )
+            gates = gates.unflatten(1, (-1, self.experts)).softmax(2)
+            inputs = (gates @ experts.relu().unflatten(1, (self.experts, -1))).unbind(1)
+        return torch.stack([tower(own) for tower, own in zip(self.tasks, inputs, strict=True)], 1)
+
+
+def bottom_width(shape: Shape, config: ModelConfig) -> int:
+    """Of the first linear layer's output, which `towers` takes."""
+    mixes = shape.tasks > 1 and config.multi_task == "mmoe"
+    return config.experts * (config.hidden[0] + shape.tasks) if mixes else config.hidden[0]
+
+
+def towers(shape: Shape, config: ModelConfig) -> nn.Module:
+    return Tower(config) if shape.tasks == 1 else Towers(shape.tasks, config)

@@ -1,4 +1,5 @@
-"""The built-in backbones. Each maps `Parts`, [samples, fields, width], to logits, [samples]."""
+"""The built-in backbones. Each maps `Parts`, [samples, fields, width], to logits: [samples], or
+with several tasks [samples, tasks]."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +9,10 @@ from aefs_rec.backbones.layers import (
     FieldLinear,
     Parts,
     Shape,
-    Tower,
     add_pair_products,
+    bottom_width,
     dense,
+    towers,
     xavier_linear,
 )
 from aefs_rec.config.model import ModelConfig
@@ -21,8 +23,8 @@ class MLP(nn.Module):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__()
-        self.first = FieldLinear(shape, config.hidden[0])
-        self.tower = Tower(config)
+        self.first = FieldLinear(shape, bottom_width(shape, config))
+        self.tower = towers(shape, config)
 
     def forward(self, parts: Parts) -> Tensor:
         return self.tower(self.first(parts))
@@ -36,7 +38,7 @@ class FM(nn.Module):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__()
-        self.first_order, self.scaled_for = FieldLinear(shape, 1), shape.scaled_for
+        self.first_order, self.scaled_for = FieldLinear(shape, shape.tasks), shape.scaled_for
 
     def forward(self, parts: Parts) -> Tensor:
         return add_pair_products(self.first_order(parts).squeeze(1), parts, self.scaled_for)
@@ -64,18 +66,17 @@ class DCN(nn.Module):
 
     def __init__(self, shape: Shape, config: ModelConfig) -> None:
         super().__init__()
-        self.sizes = [config.hidden[0], config.interaction_layers + 1]
+        self.sizes = [bottom_width(shape, config), config.interaction_layers, shape.tasks]
         self.first = FieldLinear(shape, sum(self.sizes))
-        self.tower = Tower(config)
+        self.tower = towers(shape, config)
 
     def forward(self, parts: Parts) -> Tensor:
-        hidden, crossed = self.first(parts).split(self.sizes, 1)
-        constants = self.first.bias[self.sizes[0] :]
-        *products, output = (crossed - constants).unbind(1)
-        multiple = torch.ones_like(output)
-        for product, constant in zip(products, constants[:-1], strict=True):
+        hidden, crossed, output = self.first(parts).split(self.sizes, 1)
+        _, constants, last = self.first.bias.split(self.sizes)
+        multiple = torch.ones_like(crossed[:, :1])
+        for product, constant in zip((crossed - constants).split(1, 1), constants, strict=True):
             multiple = multiple + multiple * product + constant
-        return self.tower(hidden) + multiple * output + constants[-1]
+        return self.tower(hidden) + (multiple * (output - last) + last).squeeze(1)
 
 
 RANK = 64
@@ -90,7 +91,7 @@ class DCNv2(MLP):
             nn.Sequential(nn.Linear(shape.size, RANK, bias=False), xavier_linear(RANK, shape.size))
             for _ in range(config.interaction_layers)
         )
-        self.output = xavier_linear(shape.size, 1)
+        self.output = xavier_linear(shape.size, shape.tasks)
 
     def forward(self, parts: Parts) -> Tensor:
         crossed = first = dense(parts).flatten(1)
@@ -111,7 +112,7 @@ class AutoInt(nn.Module):
         inputs = [shape.width] + [WIDTH] * (config.interaction_layers - 1)
         # Each layer gives queries, keys, values and the residual at once.
         self.layers = nn.ModuleList(xavier_linear(width, 4 * WIDTH) for width in inputs)
-        self.output = xavier_linear(shape.fields * WIDTH, 1)
+        self.output = xavier_linear(shape.fields * WIDTH, shape.tasks)
 
     def forward(self, parts: Parts) -> Tensor:
         fields = dense(parts)

@@ -13,7 +13,7 @@ import tyro
 
 from aefs_rec.cli.flags import parse
 from aefs_rec.cli.main import is_first_rank
-from aefs_rec.cli.training import name_jumps, quality_line, unknown_text
+from aefs_rec.cli.training import name_jumps, quality_line, task_lines, unknown_text
 from aefs_rec.compatibility import check_installation
 from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.data import Format
@@ -164,7 +164,8 @@ def evaluate_command(arguments: list[str]) -> None:
         if flags.importance or flags.by or flags.calibration or flags.plot:
             sampled = flags.importance_rows if flags.importance else None
             scored, found = diagnose(model.scorer.score, model.encoder, rows, sampled, flags.groups)
-            quality, selection = scored.quality(), scored.selection(model.encoder.schema.names)
+            schema = model.encoder.schema
+            quality, selection = scored.quality(tasks=schema.tasks), scored.selection(schema.names)
         else:
             quality, selection = model.scorer.evaluate(block for block, _ in rows)
     if not is_first_rank():
@@ -174,7 +175,8 @@ def evaluate_command(arguments: list[str]) -> None:
         figures |= {"selection": selection, "unknown": unknown} | msgspec.to_builtins(found or {})
         print(msgspec.json.encode(figures).decode())
     else:
-        print(f"{quality_line(figures)}\n{titled({'Unknown': unknown_text(unknown)})}")
+        print(quality_line(figures))
+        print(titled(task_lines(figures) | {"Unknown": unknown_text(unknown)}))
         print(f"\n{found.text()}\n" if found else "", end="")
     name_jumps(unknown, "these")
     if found and flags.plot:
@@ -184,7 +186,7 @@ def evaluate_command(arguments: list[str]) -> None:
 
 
 class PredictFlags(ScoringFlags, kw_only=True):
-    """Write a column `score`: one click rate for each row, in order."""
+    """Write a column `score`: one click rate for each row, in order. Tasks add `score_NAME`."""
 
     out: Path
     """A .parquet or .csv file."""
@@ -205,10 +207,10 @@ def predict_command(arguments: list[str]) -> None:
         return
     with open_model(flags, sharded=not flags.explain) as model:
         check_not_labelled(flags.out, model.encoder)
-        counter, names = UnknownCounter(model.encoder), model.encoder.schema.names
+        counter, schema = UnknownCounter(model.encoder), model.encoder.schema
         score = partial(model.scorer.score, explain=True) if flags.explain else model.scorer.score
         rows = encode_and_keep(flags.data, model.encoder, flags.keep, False, **flags.reading)
-        tables = (score(counter.count(block)).table(names, kept) for block, kept in rows if block)
+        tables = (score(counter.count(block)).table(schema, kept) for block, kept in rows if block)
         if not is_first_rank():
             deque(tables, maxlen=0)
             return
@@ -233,6 +235,8 @@ class RecommendFlags(ReadingFlags, kw_only=True):
     """How many items for each user."""
     features: Annotated[tuple[str, ...], tyro.conf.arg(metavar="COLUMN=VALUE ...")] = ()
     """Values in place of the stored ones, such as age=25."""
+    task: Annotated[tuple[str, ...], tyro.conf.arg(metavar="LABEL[=WEIGHT] ...")] = ()
+    """The task to rank by, or several with their weights in a blend. Without it, the first."""
     include_seen: bool = False
     """Also list the items of the user's training rows."""
     exact: bool = False
@@ -250,6 +254,15 @@ class RecommendFlags(ReadingFlags, kw_only=True):
         if odd := [feature for feature in self.features if "=" not in feature]:
             raise UserError(f"--features takes COLUMN=VALUE, and {odd[0]!r} has no '='.")
 
+    def blend(self, tasks: list[str]) -> dict[str, float] | None:
+        pairs = (
+            one.rsplit("=", 1) if "=" in one and one not in tasks else (one, 1) for one in self.task
+        )
+        try:
+            return {name: float(weight) for name, weight in pairs} or None
+        except ValueError as error:
+            raise UserError(f"--task takes LABEL or LABEL=WEIGHT: {error}.") from None
+
 
 def recommend_command(arguments: list[str]) -> None:
     flags = parse("recommend", RecommendFlags, arguments)
@@ -261,11 +274,13 @@ def recommend_command(arguments: list[str]) -> None:
     from aefs_rec.data.scores import check_destination, check_not_labelled, write_scores
     from aefs_rec.data.source import map_listed
     from aefs_rec.serving.recommend import Candidates, Ranking
+    from aefs_rec.serving.scorer import task_shares
 
     if flags.out:
         check_destination(flags.out, flags.model, flags.users, flags.candidates)
     with open_model(flags, sharded=False, catalogue=True) as predictor:
-        recommender, among, counts = predictor.recommender, None, Counter[str]()
+        shares = task_shares(predictor.tasks, flags.blend(predictor.tasks))
+        recommender, among, counts = predictor.recommender.by(shares), None, Counter[str]()
     read: Any = partial(map_listed, columns=recommender.columns, **flags.reading)
     if flags.candidates is not None:
         among = Candidates.join(read(flags.candidates, recommender.candidates))

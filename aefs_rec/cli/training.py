@@ -26,8 +26,10 @@ class InitFlags(msgspec.Struct):
 
     path: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="DATA")]
     """File, folder or glob."""
-    label: str | None = None
-    """Label column of a CSV or Parquet file."""
+    label: Annotated[str | tuple[str, ...] | None, tyro.conf.arg(metavar="COLUMN [COLUMN ...]")] = (
+        None
+    )
+    """Label column of a CSV or Parquet file. Several are several tasks."""
     format: Format | None = None
     """CSV and Parquet follow from the extension."""
     data: tyro.conf.FlagConversionOff[DataConfig] = DataConfig()
@@ -83,6 +85,14 @@ def quality_line(quality: dict[str, Any]) -> str:
     return line if quality["auc"] is not None else f"{line}; no AUC, since all have one label"
 
 
+def task_lines(quality: dict[str, Any]) -> dict[str, str]:
+    tasks = quality.get("tasks", {}).items()
+    return {
+        f"Task {at}": f"{printable(name)}: {quality_line(one)}"
+        for at, (name, one) in enumerate(tasks, 1)
+    }
+
+
 def unknown_text(unknown: dict[str, Any]) -> str:
     listed = ", ".join(
         f"{name}\N{NBSP}{one['rate']:.0%}"
@@ -128,6 +138,7 @@ def run_summary(metrics: dict[str, Any], model: ModelConfig) -> str:
     read, every = cost["main_rows_per_step"], cost["all_rows_per_step"]
     lines = {
         "Test": quality_line(metrics["test"]),
+        **task_lines(metrics["test"]),
         "Tables": (
             f"{size_text(held)} with their optimizer's state, {cost['table_memory']:.0%} of what "
             "the method none holds"

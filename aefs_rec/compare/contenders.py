@@ -15,7 +15,17 @@ from aefs_rec.features.schema import Schema
 from aefs_rec.selection import method_class
 from aefs_rec.selection.top_k import TopK
 
-NETWORK = ("backbone", "dim", "hidden", "interaction_layers", "dropout", "batch_norm")
+NETWORK = (
+    "backbone",
+    "dim",
+    "hidden",
+    "interaction_layers",
+    "dropout",
+    "batch_norm",
+    "multi_task",
+    "experts",
+    "task_weights",
+)
 
 
 class Contender(Struct, frozen=True):

@@ -19,7 +19,7 @@ DateOrder = Literal["dmy", "mdy"]
 HashRows = Annotated[int, Meta(ge=2, lt=2**31)]
 HeldOut = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
-MAX_VECTOR_LENGTH = 8192
+MAX_VECTOR_LENGTH, MAX_TASKS = 8192, 32
 
 
 class FieldConfig(Section, frozen=True, omit_defaults=True):
@@ -99,10 +99,10 @@ class DataConfig(Section, frozen=True):
     """File, folder or glob. Without it, the built-in synthetic click log."""
     format: Format | None = None
     """CSV, Parquet and JSON lines follow from the extension."""
-    label: str | None = None
-    """Label column, unless the format is a public log's."""
+    label: str | tuple[str, ...] | None = None
+    """Label column, unless the format is a public log's. Several are several tasks."""
     label_threshold: float | None = None
-    """Labels above it are positive. Without it, labels are 0/1, -1/1 or booleans."""
+    """The first task's labels above it are positive. Without it, they are 0/1, -1/1 or booleans."""
     positive: Text | None = None
     """The label's value in the positive rows, for labels in words."""
     negatives: Annotated[int, Meta(ge=1, le=1000)] | None = None
@@ -154,8 +154,21 @@ class DataConfig(Section, frozen=True):
     def locations(self) -> list[str]:
         return [one for one in (self.path, self.valid_path, self.test_path) if one]
 
+    @property
+    def labels(self) -> list[str]:
+        return [*filter(None, [self.label] if isinstance(self.label, str) else self.label or ())]
+
+    @property
+    def first_label(self) -> str:
+        """Empty if there is none."""
+        return next(iter(self.labels), "")
+
     def check(self) -> None:
         """Refuse settings that no file could satisfy."""
+        if len(self.labels) > MAX_TASKS or len({*map(str.casefold, self.labels)}) < len(
+            self.labels
+        ):
+            raise UserError(f"data.label takes up to {MAX_TASKS} columns, each of them once.")
         if not math.isfinite(self.label_threshold or 0):
             raise UserError("data.label_threshold is not a finite number.")
         if self.positive and self.label_threshold is not None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
-from aefs_rec.config.section import Count, Positive, Section, Share, Weight
+from aefs_rec.config.section import Count, Positive, Rate, Section, Share, Weight
 from aefs_rec.errors import UserError
 
 # Each method's class in `aefs_rec.selection`. Naming them imports no torch.
@@ -64,6 +64,12 @@ class ModelConfig(Section, frozen=True):
     """Dropout after each hidden layer."""
     batch_norm: bool = False
     """Normalise hidden layers, and the published method's embeddings, over all ranks' rows."""
+    multi_task: Literal["shared-bottom", "mmoe"] = "shared-bottom"
+    """Several tasks share the first hidden layer, or each mixes several such, the experts."""
+    experts: Annotated[int, Meta(ge=2, le=64)] = 4
+    """mmoe: their number."""
+    task_weights: tuple[Rate, ...] = ()
+    """Of each label's loss, in their order. Only the ratios matter. Without them, all are equal."""
     keep: Share = 0.5
     """Share of the fields selected for each sample."""
     budget: Share | None = None
@@ -102,6 +108,8 @@ class ModelConfig(Section, frozen=True):
     """optfs: retraining starts from the weights after this many epochs of the search."""
 
     def __post_init__(self) -> None:
+        if self.multi_task == "mmoe" and self.backbone in ("fm", "autoint"):
+            raise ValueError(f"mmoe mixes hidden layers, and the backbone {self.backbone} has none")
         for name in self.backbones:
             if name not in BACKBONE_NAMES and ":" not in name:
                 choices = ", ".join(BACKBONE_NAMES)

@@ -376,18 +376,22 @@ class Sample:
     """Before any threshold."""
     weights: Numbers
     """How many rows each stands for."""
+    other_labels: dict[str, Numbers]
+    """0, 1, or NaN for one that is missing or cannot be read."""
 
     @classmethod
     def draw(cls, config: DataConfig, source: Source) -> Self:
         names, nested, cells = _wanted_columns(config, source)
-        select = partial(find_columns, required=[*filter(None, [config.label]), *names])
+        select = partial(find_columns, required=[*config.labels[:1], *names])
         most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(names) + 1), 1))
         most = min(most, max(_SAMPLE_CELLS // cells, _FEWEST_ROWS))
 
         def read(table: pa.Table) -> tuple[Numbers, pa.Table, dict[str, Tally]]:
             at = select(table.column_names)
             ones = pa.array(np.ones(len(table), np.int8))
-            label = Cells.of(str(config.label), table[at[config.label]] if config.label else ones)
+            label = Cells.of(
+                config.first_label, table[at[config.first_label]] if config.label else ones
+            )
             table = table.select([at[name] for name in names]).rename_columns(names)
             tallies = {  # Lists and prose are judged on the sample alone.
                 name: Tally.of(Cells.of(name, table[name]))
@@ -414,10 +418,17 @@ class Sample:
             text = pa.concat_tables([text.filter(keep[:before]), added]).combine_chunks()
             keys, labels, weights = keys[keep], labels[keep], 1 / limits[classes[keep]]
         columns = {n: Column(n, rules.whole(text[n]), tallies.get(n), config) for n in names}
+        others = {name: _labels_of(columns.pop(name)) for name in config.labels[1:]}
         shown = rules.shown_decimal_mark(one.cells for one in columns.values() if one.is_numeric)
         for column in columns.values():
             column.shown = shown
-        return cls(columns, nested, labels, weights)
+        return cls(columns, nested, labels, weights, others)
+
+
+def _labels_of(column: Column) -> Numbers:
+    with suppress(RowError):  # Reading the files will name the row.
+        return column.cells.other_labels(".")[column.cells.indices]
+    return np.full(len(column.text), np.nan)
 
 
 def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict[str, str], int]:
@@ -425,15 +436,15 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
     cells that a row counts as."""
     head = next(source.map(lambda table: table[:1000], labelled=True))
     listed = [name for field in config.fields for name in field.sources]
-    named = [*filter(None, (config.label, config.weight, config.time, config.user))]
+    named = [*filter(None, (*config.labels, config.weight, config.time, config.user))]
     try:
         if head.num_columns > MAX_FIELDS + len(named) + len(config.ignore) and not listed:
             raise UserError(f"{head.num_columns:,} columns are over the limit of {MAX_FIELDS:,}.")
         found = find_columns(head.column_names, named + (listed or list(config.ignore)))
     except UserError as error:
         raise UserError(f"{source.files[0].path}: {error}") from None
-    names, nested = [*listed, *filter(None, [config.time])], {}
-    taken = {found[name] for name in (*names, config.label, config.weight) if name}
+    names, nested = [*listed, *filter(None, [config.time]), *config.labels[1:]], {}
+    taken = {found[name] for name in (*names, config.first_label, config.weight) if name}
     for at, (name, column) in enumerate(zip(head.column_names, head.columns, strict=True)):
         if at in taken or not (name := name.strip()):
             continue

@@ -55,16 +55,16 @@ def with_defaults(config: DataConfig) -> DataConfig:
             find_columns([*{*raw.columns, *(one.name for one in raw.fields)}], config.ignore)
         except UserError as error:
             raise UserError(f"data.ignore: the {config.format} format has {error}") from None
-        if config.label_threshold is None and among(raw.label, [config.label or raw.label]):
+        if config.label_threshold is None and among(raw.label, [config.first_label or raw.label]):
             config = replace(config, label_threshold=raw.label_threshold)
-        others = config.label, config.weight, config.time
+        others = *config.labels, config.weight, config.time
         fields = config.fields or tuple(one for one in raw.fields if not among(one.name, others))
         label, user = config.label or raw.label, config.user or raw.user
         config = replace(config, label=label, user=user, fields=fields)
     config.check()
     for field in config.fields:
-        if among(config.label or "", field.sources):
-            raise UserError(f"Field {field.name!r} reads the label column {config.label!r}.")
+        if read := [label for label in config.labels if among(label, field.sources)]:
+            raise UserError(f"Field {field.name!r} reads the label column {read[0]!r}.")
         if (field.max_length or 0) > MAX_LIST_LENGTH:
             raise UserError(f"Field {field.name!r}: max_length is at most {MAX_LIST_LENGTH:,}.")
     min_count = config.min_count or (raw.min_count if raw else DEFAULT_MIN_COUNT)
@@ -93,7 +93,7 @@ class Inference:
         format = config.format or source.format_of(source.files[0])
         return Recipe(
             tuple(fields),
-            config.label or "",
+            config.first_label,
             config.label_threshold,
             config.weight,
             config.user,
@@ -102,6 +102,7 @@ class Inference:
             config.positive,
             self.spellings,
             config.negatives,
+            tuple(config.labels[1:]),
         )
 
 
@@ -114,6 +115,11 @@ def make_recipe(
     """The recipe, and what was assumed for it. Columns are read as they were for `earlier`."""
     given = config
     if earlier:
+        if (earlier.tasks or config.labels[1:]) and [*earlier.tasks] != config.labels:
+            raise UserError(
+                "A warm start keeps the earlier run's tasks, in their order: set data.label to "
+                f"{' '.join(earlier.tasks or [earlier.label])}."
+            )
         config = _following(config, sources, earlier, earlier_columns)
     if config.format == "criteo":  # There is nothing to find, so a terabyte is spared a reading.
         found = Inference(_listed(config), config.time, {}, {})
@@ -167,6 +173,10 @@ def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
     """`splits` is whether any rows are to be held out."""
     columns, positive = sample.columns, sample.labels > (_label_threshold(config, sample) or 0)
     leaks = {name: column.leak(positive, sample.weights) for name, column in columns.items()}
+    for label, labels in sample.other_labels.items():
+        for name in (name for name in columns if not leaks[name]):
+            reason = columns[name].leak(labels > 0, sample.weights)
+            leaks[name] = reason and f"{reason} (the label {label!r})"
     honest = [one for name, one in columns.items() if not leaks[name]]
     event = config.time or _event_time(honest, positive)
     time = event if splits and config.split == "auto" else config.time
@@ -380,13 +390,19 @@ def draft_config(config: DataConfig) -> str:
     rate = np.average(sample.labels > (threshold or 0), weights=sample.weights)
     if not rate or (rate == 1 and not full.negatives):
         advice = " For a log of positives only, set data.negatives." * bool(rate)
-        raise UserError(f"{config.path}: column {full.label!r} has one class only.{advice}")
+        raise UserError(f"{config.path}: column {full.first_label!r} has one class only.{advice}")
     users = [field.name for field in found.fields if fold(field.name) in USER_NAMES]
     settings = {"label_threshold": threshold, "user": full.user or next(iter(users), None)}
 
     found.recipe(replace(full, **settings), sources["train"])  # It refuses a draft without fields.
 
     lines = [f"# {sum(sources['train'].rows.values()):,} rows, {rate:.1%} positive."]
+    for name, labels in sample.other_labels.items():
+        known, positive = (sample.weights @ rows for rows in (labels >= 0, labels > 0))
+        lines.append(
+            f"# {name!r} is known in {known / sample.weights.sum():.1%} of them, and positive in "
+            f"{positive / (known or 1):.1%} of those."
+        )
     if threshold != full.label_threshold:
         span = f"from {sample.labels.min():g} to {sample.labels.max():g}"
         lines.append(f"# The labels run {span}, so label_threshold is a guess: check it.")

@@ -26,11 +26,12 @@ class Draws:
     """Of the negatives, in the catalogue."""
 
     def block(self, schema: Schema, positives: Block, items: tuple[Schema, Block]) -> Block:
-        """`items` are the catalogue's features. A negative keeps its positive's weight."""
+        """`items` are the catalogue's features. A negative has its positive's weight alone."""
         own = positives.take(self.rows[len(positives) :])
         block = assemble(schema, len(own), [(schema, own), (items[0], items[1].take(self.items))])
         labels = np.zeros(len(own), np.float32)
-        block = replace(block, labels=labels, weights=own.weights, users=own.users)
+        others = None if own.other_labels is None else np.full_like(own.other_labels, np.nan)
+        block = replace(block.labelled_as(own), labels=labels, other_labels=others)
         return concatenate([positives, block])
 
 

@@ -165,6 +165,8 @@ class _Output:
         self.store, self.rows = store, 0
         self.digests = hashlib.sha256(), hashlib.sha256()
         self.class_weights = np.zeros(2)
+        self.other_weights: Any = 0
+        """[2, tasks - 1]"""
 
     def append(self, block: Block) -> None:
         assert block.labels is not None
@@ -172,6 +174,11 @@ class _Output:
             digest.update(written.data)
         self.rows += len(block)
         self.class_weights += np.bincount(block.labels > 0, block.weights, minlength=2)
+        if block.other_labels is not None:
+            weights = np.ones(len(block)) if block.weights is None else block.weights.astype(float)
+            self.other_weights += np.array(
+                [weights @ (block.other_labels == one) for one in (0, 1)]
+            )
 
 
 @dataclass
@@ -233,6 +240,7 @@ class _Build:
             self.reused,
             {name: one.rows for name, one in outputs.items() if name not in SPLITS and one.rows},
             self.warnings,
+            _other_rates(outputs["train"].other_weights, self.recipe, config.path),
         )
         (self.folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
@@ -250,7 +258,9 @@ class _Build:
         sources["train"] = everything.of_files(new or last)
         self._choose_recipe()
         recipe, self.columns = self.recipe, sources["train"].header(last=True)
-        needed = filter(None, (*recipe.columns, recipe.weight, recipe.user, recipe.time))
+        needed = filter(
+            None, (*recipe.columns, *recipe.tasks, recipe.weight, recipe.user, recipe.time)
+        )
         if new and all(among(name, self.notes.columns or ()) for name in needed):
             paths = {file.path for file in new + held_out}
             sources["train"] = everything.of_files(f for f in everything.files if f.path in paths)
@@ -524,6 +534,14 @@ def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) 
         f"{source.location}: column {recipe.label!r} has one class only in the {output.rows:,} "
         f"{role} rows: there is no {missing} row{rule}. Each split needs both classes.{advice}"
     )
+
+
+def _other_rates(weights: NDArray, recipe: Recipe, path: str | None) -> list[float]:
+    for at, name in enumerate(recipe.other_labels):
+        if not weights[:, at].all():
+            missing = "negative" if weights[1, at] else "positive"
+            raise UserError(f"{path}: no training row is {missing} in column {name!r}.")
+    return (weights[1] / weights.sum(0)).tolist() if recipe.other_labels else []
 
 
 def _fingerprint(encoder: Encoder, outputs: list[_Output]) -> str:

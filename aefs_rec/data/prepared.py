@@ -166,6 +166,9 @@ def record_type(encoder: Encoder) -> np.dtype:
     parts += [("weights", "<f4")] if encoder.recipe.weight else []
     parts += [("users", "<i8")] if encoder.recipe.user else []
     parts += [("vectors", "<f4", (encoder.schema.floats,))] if encoder.schema.floats else []
+    parts += (
+        [("other_labels", "<f4", (others,))] if (others := len(encoder.recipe.other_labels)) else []
+    )
     parts += [("list_start", "<i8")] if multi else []
     return np.dtype(parts)
 
@@ -248,6 +251,8 @@ class Manifest:
     start_rows: dict[str, int]
     """Of the samples "start-new" and "start-test", which are encoded for the earlier model."""
     warnings: list[str]
+    other_rates: list[float]
+    """The positive rates of the tasks after the first, among the rows that have their label."""
 
 
 @dataclass

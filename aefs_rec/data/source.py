@@ -259,7 +259,7 @@ def training_sources(config: DataConfig, as_given: bool = False) -> dict[str, So
         raise UserError("Set data.path to a file, folder or glob.")
     separator = "\t" if config.separator == r"\t" else config.separator  # As shells pass a tab.
     dialect = Dialect(config.format, separator, config.encoding, config.decimal, config.columns)
-    known = [config.label or "", *(name for one in config.fields for name in one.sources)]
+    known = [config.first_label, *(name for one in config.fields for name in one.sources)]
     paths = {"train": config.path, "valid": config.valid_path, "test": config.test_path}
     known += [] if config.label else [*USER_NAMES, *ITEM_NAMES, config.user or ""]
     sources = {split: Source.at(at, dialect, known) for split, at in paths.items() if at}

@@ -52,7 +52,7 @@ def diagnose(
     sample, parts, kept = RowSample(importance_rows or 0), [], []
     for block, table in rows:
         scores = score(sample.add(block) if importance_rows else block)
-        parts.append(ScoredRows.of(block, scores.logits, scores.mask))
+        parts.append(ScoredRows.of(block, scores.logits, scores.mask, scores.others))
         kept.append(table)
     scored = join(parts)
     found = Diagnosis(calibration_curve(scored))

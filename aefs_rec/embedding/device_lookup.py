@@ -229,9 +229,7 @@ class DeviceBatcher(Batcher):
         ids = [block.ids, block.list_ids, np.zeros(padding + 1, np.int32)]
         integers = [[self.digests(block).view(np.int32)], ids, lengths]
         factors = [self.factors(block)] if self.sparse < self.fields else []
-        by_row = (
-            [] if one is None else [one] for one in (block.labels, block.weights, block.vectors)
-        )
+        by_row = ([] if one is None else [one] for one in (*self.targets(block), block.vectors))
         floats = [factors, [block.ids.size + len(block.list_ids)], *by_row]
         return Packed.of(integers, floats, len(block), pinned=self._device.type == "cuda")
 
@@ -260,6 +258,8 @@ class DeviceBatcher(Batcher):
         sorted_slots = order if slots is None else slots.index_select(0, order)
         entries = samples, offsets, sorted_slots, _cells(grid, places), _cells(grid, ascending)
         routed = request, grid, demand
+        if self.tasks and len(labels) == samples * self.tasks:
+            labels, weights = labels.view(samples, self.tasks), weights.view(samples, self.tasks)
         return Batch(
             DeviceLookup(self, *entries, factors if len(factors) else None, id_count, *routed),
             lengths[1:].view(samples, self.fields - singles),

@@ -62,7 +62,7 @@ class Batch:
     """[samples]: a hash of each sample's ids, from which its random choices are drawn."""
     labels: Tensor | None = None
     weights: Tensor | None = None
-    """Both [samples]."""
+    """Both [samples], or [samples, tasks]. A missing label has the weight zero."""
     has_wide: Tensor | None = None
     """[samples, fields]: the slots that have a main row, if not all."""
     vectors: Tensor | None = None
@@ -77,6 +77,7 @@ class Batcher:
 
     def __init__(self, schema: Schema) -> None:
         self.sparse, self.singles = schema.count("sparse"), len(schema) - schema.count("multi")
+        self.tasks = len(schema.tasks)
         self.table_rows = np.array([field.rows for field in schema.fields])
         self.first_ids = np.array(schema.first_rows)
         # Keys tell fields apart even where they share a table.
@@ -89,9 +90,17 @@ class Batcher:
         lengths, digests = torch.tensor(block.list_lengths), torch.from_numpy(self.digests(block))
         labels, weights, vectors = (
             None if one is None else torch.tensor(one)
-            for one in (block.labels, block.weights, block.vectors)
+            for one in (*self.targets(block), block.vectors)
         )
         return Batch(self.lookup(block), lengths, digests, labels, weights, vectors=vectors)
+
+    def targets(self, block: Block) -> tuple[NDArray | None, NDArray | None]:
+        """A batch's labels and weights."""
+        if not self.tasks or block.labels is None or block.other_labels is None:
+            return block.labels, block.weights
+        labels = np.column_stack([block.labels, block.other_labels])
+        weights = np.float32(1) if block.weights is None else block.weights[:, None]
+        return (labels > 0).astype(np.float32), (labels >= 0) * weights
 
     def lookup(self, block: Block) -> Lookup:
         return SlotLookup(block.ids + self.first_ids, block.values)

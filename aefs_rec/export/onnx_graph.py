@@ -16,7 +16,7 @@ from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import assemble
-from aefs_rec.model import Model
+from aefs_rec.model import Model, first_and_others
 from aefs_rec.serving.bundle import ONNX
 from aefs_rec.serving.scorer import Scorer, graph_inputs
 
@@ -44,7 +44,7 @@ def write_onnx(scorer: Scorer, folder: Path) -> None:
         program = torch.onnx.export(
             graph,
             kwargs={name: torch.from_numpy(array) for name, array in example.items()},
-            output_names=["score", "selected"],
+            output_names=["score", "selected", *(f"score_{task}" for task in scorer.schema.tasks)],
             dynamic_shapes=sizes,
             dynamo=True,
             verbose=False,
@@ -79,14 +79,16 @@ class _Graph(nn.Module):
         ids: Tensor | None = None,
         vectors: Tensor | None = None,
         list_ids: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         lengths = digests.unsqueeze(1)[:, :0] if list_ids is None else (list_ids >= 0).sum(2)
         lookup = PaddedLookup(ids, list_ids, factors, self.main_rows)
         batch = Batch(lookup, lengths, digests, vectors=vectors)
         model = Model(self.method, lambda name, _: partial(self.get_buffer, name))
         logits, selected, _ = model(batch)
         mask = selected.choice.mask
-        return logits.sigmoid(), torch.ones_like(factors).bool() if mask is None else mask
+        mask = torch.ones_like(factors).bool() if mask is None else mask
+        tasks = logits.sigmoid().unbind(1) if logits.dim() == 2 else ()
+        return first_and_others(logits)[0].sigmoid(), mask, *tasks
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class Block:
     """[n]: equal for the rows of one user, for per-user AUC."""
     vectors: NDArray[np.float32] | None = None
     """[n, floats]: the vector fields side by side, standardised, if there are any."""
+    other_labels: NDArray[np.float32] | None = None
+    """[n, tasks - 1]: those after the first, with NaN for a missing one."""
 
     def __len__(self) -> int:
         return len(self.ids)

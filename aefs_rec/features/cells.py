@@ -399,6 +399,15 @@ class Cells:
         self.refuse(np.isnan(seconds) & ~missing, "which is not a duration such as 1:05:30 or 90s.")
         return seconds
 
+    def other_labels(self, decimal: str | None) -> Numbers:
+        """Of a task after the first: 0, 1, or NaN for a missing one."""
+        numbers = self.numbers(decimal)
+        odd = ~(np.isin(numbers, (-1, 0, 1)) | np.isnan(numbers))
+        self.refuse(odd, "but a label after the first is 0/1, -1/1, true/false or empty.")
+        if (numbers[self.indices] == 0).any():
+            self.refuse(numbers == -1, "and 0 elsewhere. Leave a missing label empty.")
+        return numbers.clip(0)
+
     def label_numbers(self, positive: str | None, decimal: str | None) -> Numbers:
         """Under `positive`, 1 for that value and 0 for any other."""
         if positive is not None:

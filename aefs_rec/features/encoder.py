@@ -22,6 +22,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, interleave
 from aefs_rec.features.cells import AS_WRITTEN, Cells, Spelling, is_empty, shown_decimal_mark, whole
 from aefs_rec.features.multi_value import (
+    fixed_lists,
     floats_of,
     keep_values,
     list_lengths,
@@ -58,8 +59,8 @@ class Recipe(Struct, frozen=True):
 
     A clean batch has one column for each field, named by its position: tokens as a dictionary
     array, numbers as float64, times as their hours of the week, lists as lists of tokens, and
-    vectors as lists of a fixed size. Then come those of `label`, `weight`, `user` and `time` that
-    apply.
+    vectors as lists of a fixed size. Then come those of `label`, `other_labels`, `weight`, `user`
+    and `time` that apply.
     """
 
     fields: tuple[FieldConfig, ...]
@@ -74,6 +75,12 @@ class Recipe(Struct, frozen=True):
     """By column. A column without one is read as written, as all were in format version 1."""
     negatives: int | None = None
     """If they are sampled, `label` may be empty: every row is then positive."""
+    other_labels: tuple[str, ...] = ()
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """All labels, if there are several."""
+        return (self.label, *self.other_labels) if self.other_labels else ()
 
     @property
     def columns(self) -> list[str]:
@@ -82,9 +89,9 @@ class Recipe(Struct, frozen=True):
     def find(self, names: Sequence[str], purpose: Purpose) -> dict[str, int]:
         """The positions of the columns that `purpose` reads."""
         required, optional = {
-            "train": ([self.label, self.weight, self.user, self.time], []),
+            "train": ([self.label, self.weight, self.user, self.time, *self.other_labels], []),
             # Weights often undo a sampling of the training rows only.
-            "evaluate": ([self.label, self.user], [self.weight]),
+            "evaluate": ([self.label, self.user], [self.weight, *self.other_labels]),
             "predict": ([], []),
         }[purpose]
         required += self.columns[1:]
@@ -103,6 +110,12 @@ class Recipe(Struct, frozen=True):
         if purpose != "predict":
             ones = np.ones(len(table), np.int8)
             clean["label"] = self._labels(cells(self.label)) if self.label else ones
+            if self.other_labels:
+                others = np.full((len(table), len(self.other_labels)), np.nan, np.float32)
+                for at, name in enumerate(self.other_labels):
+                    if name in columns:
+                        others[:, at] = cells(name).other_labels(decimal)[cells(name).indices]
+                clean["other_labels"] = fixed_lists(others)
             if self.weight in columns:
                 weights = cells(self.weight).numbers(decimal, shown)
                 outside = ~((weights >= 0) & (weights <= 1e12))
@@ -301,7 +314,7 @@ class Encoder:
         added, scaled_for = astuple(changes or Changes())
         parts = [part for field in recipe.fields for part in self._parts(field)]
         parts = [replace(p, added=p.name in added) for p in parts if p.name not in dropped_slots]
-        self.schema = Schema.of(parts, scaled_for)
+        self.schema = Schema.of(parts, scaled_for, recipe.tasks)
         self._positions = {name: position for position, name in enumerate(self.schema.names)}
         _check_schema(self.schema)
 
@@ -459,6 +472,7 @@ class Encoder:
             optional("weight"),
             optional("user"),
             np.hstack(vectors) if vectors else None,
+            floats_of(batch["other_labels"]) if self.recipe.tasks and labels is not None else None,
         )
 
     def encode_from(self, recipe: Recipe, batch: pa.RecordBatch) -> Block:

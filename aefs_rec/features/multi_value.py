@@ -227,7 +227,11 @@ def read_vectors(field: FieldConfig, column: pa.Array) -> pa.FixedSizeListArray:
     if not lengths.all():
         values, present = np.full((len(lengths), length), np.nan, np.float32), values
         values[lengths > 0] = present.reshape(-1, length)
-    return pa.FixedSizeListArray.from_arrays(values.ravel(), length)
+    return fixed_lists(values.reshape(-1, length))
+
+
+def fixed_lists(floats: NDArray[np.float32]) -> pa.FixedSizeListArray:
+    return pa.FixedSizeListArray.from_arrays(floats.ravel(), floats.shape[1])
 
 
 def floats_of(vectors: pa.FixedSizeListArray) -> NDArray[np.float32]:

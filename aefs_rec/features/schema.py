@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import accumulate, compress
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from msgspec import Struct
 
@@ -53,11 +53,15 @@ class Schema(Struct, frozen=True):
     fields: tuple[Field, ...]
     scaled_for: int | None = None
     """The model's constants stay those of its first number of fields, if that was another."""
+    tasks: tuple[str, ...] = ()
+    """The labels, if there are several."""
 
     @classmethod
-    def of(cls, fields: list[Field], scaled_for: int | None = None) -> Self:
-        order = ("sparse", "dense", "multi")
-        return cls(tuple(sorted(fields, key=lambda field: order.index(field.kind))), scaled_for)
+    def of(
+        cls, fields: list[Field], scaled_for: int | None = None, tasks: tuple[str, ...] = ()
+    ) -> Self:
+        ordered = sorted(fields, key=lambda field: get_args(Layout).index(field.kind))
+        return cls(tuple(ordered), scaled_for, tasks)
 
     def __len__(self) -> int:
         return len(self.fields)

@@ -94,7 +94,9 @@ class Published(Pretrained):
         self.quota = TopK(schema, config)
         self.controller = CONTROLLERS[config.controller](fields, width, config.dropout)
         self.aux_backbone = build_backbone(
-            config.aux_backbone or config.backbone, Shape(fields, (width,)), config
+            config.aux_backbone or config.backbone,
+            Shape(fields, (width,), tasks=self.tasks),
+            config,
         )
         self.widen = xavier_linear(width, config.dim)
         self.aux_norm = BatchNorm(width) if config.batch_norm else nn.Identity()

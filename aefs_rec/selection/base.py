@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Protocol, Self
 
@@ -24,7 +24,7 @@ from aefs_rec.features.schema import Schema
 
 Advice = Literal["aefs", "fixed fields"] | None
 Prediction = tuple[Tensor, Tensor | None]
-"""The logits, [samples], and in training any loss of the method's own."""
+"""The logits, [samples] or [samples, tasks], and in training any loss of the method's own."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Method(nn.Module):
     """What a comparison that it wins advises. None is a control, or saves no lookups."""
     prior: Tensor
     shift: Tensor
+    task_weights: Tensor
 
     def __init__(
         self, schema: Schema, config: ModelConfig, *, aux: bool = False, fill: bool = False
@@ -93,15 +94,29 @@ class Method(nn.Module):
         self.ways: int | None = None
         """If ids must earn their main rows: how many there are for each set of places."""
         widths = (config.dim, config.aux_dim) if fill else (config.dim,)
-        shape = Shape(len(schema), widths, schema.scaled_for)
+        self.tasks = len(schema.tasks) or 1
+        if len(config.task_weights) not in (0, self.tasks):
+            raise UserError(
+                f"model.task_weights needs one weight for each of {self.tasks} label(s)."
+            )
+        shape = Shape(len(schema), widths, schema.scaled_for, self.tasks)
         self.backbone = build_backbone(config.backbone, shape, config)
         self.computed = ComputedFields(schema, self.table_widths)
-        self.register_buffer("prior", torch.zeros(()))
-        self.register_buffer("shift", torch.zeros(()))  # fitted at validation; never in training
+        by_task = (self.tasks,) if schema.tasks else ()
+        self.register_buffer("prior", torch.zeros(by_task))
+        self.register_buffer("shift", torch.zeros(by_task))  # fitted at validation; not in training
+        weights = torch.tensor(config.task_weights or [1.0])
+        self.register_buffer("task_weights", weights / weights[0], persistent=False)
 
-    def start_from(self, positive_rate: float) -> None:
-        """Make the untrained model predict the base rate."""
-        self.prior.fill_(positive_rate).logit_(eps=1e-6)
+    def start_from(self, *positive_rates: float) -> None:
+        """Make the untrained model predict each task's base rate."""
+        self.prior.copy_(torch.tensor(positive_rates).view_as(self.prior)).logit_(eps=1e-6)
+
+    def weighted(self, batch: Batch) -> Batch:
+        """With the tasks' weights in those of its labels. The first task's is 1."""
+        if batch.weights is None or not self.config.task_weights:
+            return batch
+        return replace(batch, weights=batch.weights * self.task_weights)
 
     @property
     def warmup_steps(self) -> int:
@@ -150,10 +165,16 @@ class Method(nn.Module):
         return self.predict([main]), None
 
     def predict(self, parts: Parts) -> Tensor:
-        """[samples] logits."""
+        """The logits."""
         offset = self.prior if self.training else self.prior + self.shift
         with torch.autocast(offset.device.type, torch.bfloat16) if self.autocast else nullcontext():
-            return self.backbone(parts).float() + offset
+            logits = self.backbone(parts)
+        if self.tasks > 1 and logits.shape[1:] != offset.shape:
+            raise UserError(
+                f"With {self.tasks} labels, the backbone {self.config.backbone} must give "
+                "[samples, shape.tasks] logits."
+            )
+        return logits.float() + offset
 
     def explain(self, batch: Batch, choice: Choice, main: Vectors) -> Tensor:
         """[samples, fields]: the factor on each main vector, or NaN if it was not selected."""

@@ -74,11 +74,11 @@ class EarlySelection(Method):
         super().__init__(schema, config, aux=aux or config.fill, fill=config.fill)
         self.noise = GumbelNoise(len(schema))
         self.quota = top_k_rule(schema, config)
-        direct = torch.zeros(len(schema), config.aux_dim)
-        direct[:, 0] = DIRECT_WEIGHT * min(
-            1, FULL_DIRECT_FIELDS / (schema.scaled_for or len(schema))
-        )
-        self.register_buffer("direct", direct.flatten(), persistent=False)
+        # Each task reads its own column of the narrow rows, while there are any left.
+        columns = torch.eye(config.aux_dim)[:, torch.arange(self.tasks) % config.aux_dim]
+        share = min(1, FULL_DIRECT_FIELDS / (schema.scaled_for or len(schema)))
+        direct = (DIRECT_WEIGHT * share * columns).repeat(len(schema), 1).squeeze(1)
+        self.register_buffer("direct", direct, persistent=False)
 
     def forward(self, batch: Batch, choice: Choice, main: Vectors) -> Prediction:
         fill = [DenseVectors(choice.aux)] if choice.aux is not None and self.config.fill else []
@@ -88,7 +88,8 @@ class EarlySelection(Method):
         if len(parts) == 1:
             return super().predict(parts)
         # A field with only its narrow row learns slowly through the backbone alone.
-        return super().predict(parts).addmv(parts[1].dense().flatten(1), self.direct)
+        add = torch.addmv if self.tasks == 1 else torch.addmm
+        return add(super().predict(parts), parts[1].dense().flatten(1), self.direct)
 
     @property
     def probing(self) -> bool:

@@ -63,9 +63,10 @@ class FieldSearch(Search):
         """[samples], from [samples, fields, width]."""
         assert batch.labels is not None
         logits = self.predict([DenseVectors(embeddings)])
-        return F.binary_cross_entropy_with_logits(
+        losses = F.binary_cross_entropy_with_logits(
             logits, batch.labels, batch.weights, reduction="none"
         )
+        return losses if self.tasks == 1 else losses.sum(1)
 
     def loss_gradient(self, batch: Batch, embeddings: Tensor) -> Tensor:
         """Each sample's own: in evaluation mode, no sample's loss depends on another's vectors."""

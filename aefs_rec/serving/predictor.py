@@ -32,7 +32,7 @@ from aefs_rec.serving.bundle import (
     Table,
 )
 from aefs_rec.serving.recommend import Ranking, Recommender
-from aefs_rec.serving.scorer import RowSource, Scorer, graph_inputs
+from aefs_rec.serving.scorer import RowSource, Scorer, Task, blended, graph_inputs, task_shares
 
 logger = logging.getLogger(__name__)
 
@@ -92,13 +92,23 @@ class Predictor:
         """The ids of the main table are `range(total_rows)`."""
         return self.encoder.schema.total_rows
 
-    def predict(self, rows: Rows) -> NDArray[np.float64]:
-        """Each row's click rate."""
-        return sigmoid(self.scorer.score(self._encode(rows)).logits)
+    @property
+    def tasks(self) -> list[str]:
+        return [self.encoder.recipe.label, *self.encoder.recipe.other_labels]
+
+    def predict(self, rows: Rows, task: Task = None) -> NDArray[np.float64]:
+        """Each row's rate of the first task, of the one named, or of a blend: {name: weight}."""
+        return blended(self.scorer.score(self._encode(rows)), task_shares(self.tasks, task))
+
+    def predict_tasks(self, rows: Rows) -> dict[str, NDArray[np.float64]]:
+        """Each task's rates, from one pass."""
+        return dict(
+            zip(self.tasks, sigmoid(self.scorer.score(self._encode(rows)).by_task.T), strict=True)
+        )
 
     def explain(self, rows: Rows) -> pa.Table:
         """Each row's `score`, its selected `fields`, and the `weights` on their main vectors."""
-        return self.scorer.score(self._encode(rows), explain=True).table(self.fields)
+        return self.scorer.score(self._encode(rows), explain=True).table(self.encoder.schema)
 
     def select(self, rows: Rows) -> Selected:
         """The first step, which needs no main table. Fetch the main rows of the result's `ids`."""
@@ -107,13 +117,16 @@ class Predictor:
             raise UserError("There are no rows to select fields for.")
         return self.scorer.select(block)
 
-    def score(self, selected: Selected, main_rows: ArrayLike) -> NDArray[np.float64]:
+    def score(
+        self, selected: Selected, main_rows: ArrayLike, task: Task = None
+    ) -> NDArray[np.float64]:
         """The second step: click rates, given one main row for each of `selected.ids`."""
         rows = np.array(main_rows, np.float32, order="C")
         shape = len(selected.ids), self.scorer.method.table_widths["main"]
         if rows.shape != shape and (rows.size or shape[0]):
             raise UserError(f"The main rows must have the shape {shape}, not {rows.shape}.")
-        return sigmoid(self.scorer.finish(selected, torch.from_numpy(rows.reshape(shape))).logits)
+        scores = self.scorer.finish(selected, torch.from_numpy(rows.reshape(shape)))
+        return blended(scores, task_shares(self.tasks, task))
 
     def main_rows(self, ids: ArrayLike) -> NDArray[np.float32]:
         """Rows of the main table, such as to fill a remote store."""
@@ -135,13 +148,15 @@ class Predictor:
         include_seen: bool = False,
         candidates: Iterable[object] | Rows | None = None,
         exact: bool = False,
+        task: Task = None,
     ) -> pa.Table:
         """The best `item`s for a user, with their `score`s. `features` override stored columns.
 
         For several users, the table starts with `user` and `rank`. They and the `candidates` are
         ids, or rows with the id's column. A large catalogue is shortlisted, unless `exact`.
+        `task` is as for `predict`.
         """
-        recommender = self.recommender
+        recommender = self.recommender.by(task_shares(self.tasks, task))
         among = None if candidates is None else recommender.candidates(candidates)
         ranking = Ranking(recommender, top, features or {}, include_seen, among, exact)
         if isinstance(user, Iterable | pa.Table) and not isinstance(user, str | bytes):

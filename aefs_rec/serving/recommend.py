@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from aefs_rec.features.schema import Schema, among, find_columns
 from aefs_rec.features.stacked import NOT_CONVERTIBLE, Rows, StackedEncoder
 from aefs_rec.features.vocabulary import hash_tokens
 from aefs_rec.metrics import sigmoid
-from aefs_rec.serving.scorer import SCORING_ROWS, Scores
+from aefs_rec.serving.scorer import SCORING_ROWS, Scores, blended
 from aefs_rec.serving.shortlist import MANY_ITEMS, WIDTH, Logits, Places, best, shortlist
 
 Parts = Sequence[tuple[Schema, Block]]
@@ -85,6 +85,18 @@ class Recommender:
         self.catalogue, self.narrow, self._encoder, self._score = catalogue, narrow, encoder, score
         self._user_fields = encoder.schema.subset(~catalogue.of_item)
         self._item_fields = encoder.schema.subset(catalogue.of_item)
+        self._blending = lru_cache(8)(self._with_shares)
+
+    def by(self, shares: tuple[float, ...] | None) -> "Recommender":
+        """One that ranks by the tasks' rates in these shares, or else this one."""
+        return self if shares is None else self._blending(shares)
+
+    def _with_shares(self, shares: tuple[float, ...]) -> "Recommender":
+        def score(block: Block) -> Scores:
+            rates = blended(self._score(block), shares).clip(1e-30, 1 - 1e-15)
+            return Scores((np.log(rates) - np.log1p(-rates)).astype(np.float32))
+
+        return Recommender(self.catalogue, self._encoder, score)
 
     @property
     def columns(self) -> list[str]:

@@ -1,8 +1,9 @@
 """Scoring encoded rows in one process, wherever the tables' rows come from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +16,9 @@ from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.features.schema import Schema
+from aefs_rec.features.schema import Schema, name_some
 from aefs_rec.metrics import Quality, ScoredRows, Selection, join, sigmoid
-from aefs_rec.model import Model, Selected
+from aefs_rec.model import Model, Selected, first_and_others
 from aefs_rec.selection.base import Method
 
 RowSource = Callable[[NDArray[np.int64]], Tensor]
@@ -41,20 +42,56 @@ class Scores:
     """[rows, fields]: those that were looked up in the main table, if not all."""
     weights: NDArray[np.float32] | None = None
     """[rows, fields], if asked for: the factor on each main vector, NaN if it was not selected."""
+    others: NDArray[np.float32] | None = None
+    """[rows, tasks - 1]: the logits of the tasks after the first."""
 
-    def table(self, names: list[str], kept: pa.Table | None = None) -> pa.Table:
-        """Any `kept` columns, `score` and, with weights, the lists `fields` and `weights`."""
+    @classmethod
+    def of(cls, logits: Tensor, mask: Tensor | None, others: Tensor | None) -> Self:
+        on_host = [None if one is None else one.cpu().numpy() for one in (mask, others)]
+        return cls(logits.cpu().numpy(), on_host[0], others=on_host[1])
+
+    @property
+    def by_task(self) -> NDArray[np.float32]:
+        """[rows, tasks] logits."""
+        return np.column_stack([self.logits, *([] if self.others is None else [self.others])])
+
+    def table(self, schema: Schema, kept: pa.Table | None = None) -> pa.Table:
+        """Any `kept` columns, the scores and, with weights, the lists `fields` and `weights`."""
         columns = {"score": pa.array(sigmoid(self.logits))}
+        for task, logits in zip(schema.tasks, self.by_task.T, strict=False):
+            columns[f"score_{task}"] = pa.array(sigmoid(logits))
         if self.weights is not None:
             selected = np.isfinite(self.weights)
             offsets = np.append(0, selected.sum(1).cumsum())
-            fields = pa.array(names).take(selected.nonzero()[1])
+            fields = pa.array(schema.names).take(selected.nonzero()[1])
             columns["fields"] = pa.ListArray.from_arrays(offsets, fields)
             columns["weights"] = pa.ListArray.from_arrays(offsets, self.weights[selected])
         own = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
         if taken := own.keys() & columns:
             raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
         return pa.table(own | columns)
+
+
+Task = str | Mapping[str, float] | None
+"""A label, or labels with their weights in a blend. None is the first."""
+
+
+def task_shares(tasks: Sequence[str], task: Task) -> tuple[float, ...] | None:
+    """Each task's share in a blend; None if it is all the first's."""
+    if task is None:
+        return None
+    weights, shares = {task: 1.0} if isinstance(task, str) else task, np.zeros(len(tasks))
+    for name, weight in weights.items():
+        if name not in tasks:
+            raise UserError(f"The model has no task {name!r}. Its tasks are: {name_some(tasks)}.")
+        shares[tasks.index(name)] = weight
+    if not (shares.min() >= 0 and 0 < shares.sum() < np.inf):
+        raise UserError("The weights of a blend are finite, none below 0, and some above.")
+    return tuple((shares / shares.sum()).tolist()) if shares[1:].any() else None
+
+
+def blended(scores: Scores, shares: Sequence[float] | None) -> NDArray[np.float64]:
+    return sigmoid(scores.logits) if shares is None else sigmoid(scores.by_task) @ shares
 
 
 class Scorer:
@@ -70,18 +107,19 @@ class Scorer:
 
     @torch.inference_mode()
     def finish(self, selected: Selected, main_rows: Tensor, explain: bool = False) -> Scores:
-        logits, weights = self._model.predict(selected, main_rows)[0], None
+        logits, others = first_and_others(self._model.predict(selected, main_rows)[0])
+        weights = None
         if explain:
             main = self._model.embed(selected, main_rows)
             weights = self.method.explain(selected.batch, selected.choice, main).numpy()
-        mask = selected.choice.mask
-        return Scores(logits.numpy(), None if mask is None else mask.numpy(), weights)
+        return replace(Scores.of(logits, selected.choice.mask, others), weights=weights)
 
     def score(self, block: Block, explain: bool = False) -> Scores:
         """Any number of rows, of which the model gets `SCORING_ROWS` at a time."""
         if not len(block):
             weights = np.empty((0, len(self.schema)), np.float32)
-            return Scores(np.empty(0, np.float32), None, weights if explain else None)
+            others = np.empty((0, self.method.tasks - 1), np.float32)
+            return Scores(np.empty(0, np.float32), None, weights if explain else None, others)
         if len(block) > SCORING_ROWS:
             return join(self.score(part, explain) for part in in_slices([block]))
         selected = self.select(block)
@@ -89,8 +127,8 @@ class Scorer:
 
     def evaluate(self, blocks: Iterable[Block]) -> tuple[Quality, Selection]:
         scored = ((block, self.score(block)) for block in blocks)
-        rows = join(ScoredRows.of(block, one.logits, one.mask) for block, one in scored)
-        return rows.quality(), rows.selection(self.schema.names)
+        rows = join(ScoredRows.of(block, one.logits, one.mask, one.others) for block, one in scored)
+        return rows.quality(tasks=self.schema.tasks), rows.selection(self.schema.names)
 
 
 def graph_inputs(schema: Schema, block: Block) -> dict[str, NDArray]:

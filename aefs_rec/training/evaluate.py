@@ -26,6 +26,7 @@ from aefs_rec.metrics import (
     join,
     sample,
     user_imbalance,
+    with_tasks,
 )
 from aefs_rec.serving.scorer import SCORING_ROWS, Scores, in_slices
 from aefs_rec.training.pipeline import Pipeline
@@ -40,8 +41,8 @@ def _scored(
 ) -> Iterator[ScoredRows]:
     """`blocks` are this rank's shares."""
     for scored in pipeline.score(blocks):
-        mask = None if scored.choice.mask is None else scored.choice.mask.cpu()
-        yield ScoredRows.of(scored.block, scored.logits.cpu().numpy(), mask)
+        scores = Scores.of(scored.logits, scored.choice.mask, scored.others)
+        yield ScoredRows.of(scored.block, scores.logits, scores.mask, scores.others)
         after_block()
 
 
@@ -61,20 +62,24 @@ def evaluate(
     pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None] = lambda: None
 ) -> tuple[Quality, Selection]:
     rows, world = join(_scored(pipeline, blocks, after_block)), pipeline.world
-    return rows.quality(world), rows.selection(pipeline.schema.names, world)
+    return rows.quality(world, pipeline.schema.tasks), rows.selection(pipeline.schema.names, world)
 
 
 def validate(
     pipeline: Pipeline, blocks: Iterator[Block], after_block: Callable[[], None], imbalance: float
 ) -> tuple[Quality, Shift | None]:
-    """Fits the model's shift to the rows, if it is to be calibrated, and then measures it."""
+    """Fits each task's shift to the rows, if it is to be calibrated, and then measures it."""
     rows, world = join(_scored(pipeline, blocks, after_block)), pipeline.world
     if not pipeline.config.train.calibrate:
-        return rows.quality(world), None
-    logits = rows.logits - pipeline.method.shift.item()
-    shift = calibrating_shift(logits, rows.labels, rows.weights, imbalance, world)
-    pipeline.method.shift.fill_(shift.applied)
-    return replace(rows, logits=logits + shift.applied).quality(world), shift
+        return rows.quality(world, pipeline.schema.tasks), None
+    tasks, qualities, shifts = pipeline.schema.tasks or ("",), {}, {}
+    for task, own in rows.by_task(tasks, world).items():
+        held = pipeline.method.shift.view(-1)[tasks.index(task)]
+        logits = own.logits - held.item()
+        shifts[task] = shift = calibrating_shift(logits, own.labels, own.weights, imbalance, world)
+        held.fill_(shift.applied)
+        qualities[task] = replace(own, logits=logits + shift.applied).quality(world)
+    return with_tasks(qualities), with_tasks(shifts)
 
 
 def _sample_of(data: Prepared, split: str) -> Block:
@@ -121,8 +126,8 @@ class ShardedScorer:
         """Every rank passes all the rows, and gets all their logits."""
         parts = []
         for scored in self.pipeline.score(self._shares([block])):
-            mask = None if scored.choice.mask is None else scored.choice.mask.cpu().numpy()
-            parts += self.pipeline.world.gather(Scores(scored.logits.cpu().numpy(), mask))
+            own = Scores.of(scored.logits, scored.choice.mask, scored.others)
+            parts += self.pipeline.world.gather(own)
         return join(parts) if parts else Scores(np.empty(0, np.float32))
 
     def _shares(self, blocks: Iterable[Block]) -> Iterator[Block]:

@@ -28,7 +28,7 @@ from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
-from aefs_rec.model import Model, Phases, Selected
+from aefs_rec.model import Model, Phases, Selected, first_and_others
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Choice, Clock
 from aefs_rec.training.loader import Loaded, Loader
@@ -43,6 +43,8 @@ class Scored:
     block: Block
     logits: Tensor
     choice: Choice
+    others: Tensor | None
+    """[samples, tasks - 1]: the logits of the tasks after the first."""
 
 
 @dataclass(frozen=True)
@@ -168,14 +170,18 @@ class Pipeline:
             block, selected, main = current
             with tensor_cores(self.config.train.precision):
                 logits, _ = model.predict(selected, main())
-            yield Scored(block, logits, selected.choice)
+            first, others = first_and_others(logits)
+            yield Scored(block, first, selected.choice, others)
 
     @torch.no_grad()
     def vectors(self, blocks: Iterator[Block]) -> Iterator[tuple[Batch, Vectors]]:
         """All fields' main vectors, cut off from the tables."""
         for loaded in self._load(blocks, self._scoring_batcher):
             every: Selected = Selected(loaded.batch, Choice(None), loaded.batch.lookup, None)
-            yield loaded.batch, self.model.embed(every, self.model.fetch(every)())
+            yield (
+                self.method.weighted(loaded.batch),
+                self.model.embed(every, self.model.fetch(every)()),
+            )
 
     def _timed(self, loads: Iterator[Loaded]) -> Iterator[Loaded]:
         while True:

@@ -82,9 +82,10 @@ class Progress(Struct):
     @property
     def best(self) -> Validation | None:
         def error(one: Validation) -> tuple[float, float]:
-            """Log loss decides between equal AUCs, and where there is none."""
-            auc = one.valid.auc if self.metric == "auc" else None
-            return -(auc or 0.0), one.valid.logloss
+            """Over all tasks. Log loss decides between equal AUCs, and where there is none."""
+            tasks = one.valid.tasks.values() if one.valid.tasks else [one.valid]
+            auc = sum(task.auc or 0.0 for task in tasks) if self.metric == "auc" else 0.0
+            return -auc, sum(task.logloss for task in tasks)
 
         return min(self.validations, key=error, default=None)
 
@@ -126,7 +127,10 @@ class Monitor:
 
     def validated(self) -> None:
         progress, last = self._progress, self._progress.validations[-1]
-        self._plot("valid", msgspec.structs.asdict(last.valid) | {"rows": None, "positives": None})
+        tasks = {f"valid/{name}": one for name, one in (last.valid.tasks or {}).items()}
+        for title, quality in ({"valid": last.valid} | tasks).items():
+            unplotted = dict.fromkeys(["rows", "positives", "tasks"])
+            self._plot(title, msgspec.structs.asdict(quality) | unplotted)
         if not self._shown:
             return
         self._bar.clear()

@@ -103,7 +103,7 @@ class Trainer:
         self._saved_best: int | None = None
         alternates = pipeline.method.selector is not None
         self._alternation = Alternation(pipeline, data) if alternates else None
-        pipeline.method.start_from(data.positive_rate)
+        pipeline.method.start_from(data.positive_rate, *data.other_rates)
         lineage = Lineage.of(folder)
         self._inherited = lineage.steps if lineage else 0
         self._resume()

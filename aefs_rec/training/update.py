@@ -8,7 +8,7 @@ this step and of those that follow, until the host has read it.
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -64,6 +64,15 @@ class Figures:
         return step, math.isfinite(sum(checked)), tallies[:, 1:].max(1).astype(int).tolist()
 
 
+def _first_loss(logits: Tensor, batch: Batch) -> Tensor:
+    """The first task's, which is the one that is reported."""
+    if logits.dim() == 1:
+        return summed_log_loss(logits, batch)
+    assert batch.labels is not None
+    weights = None if batch.weights is None else batch.weights[:, 0]
+    return summed_log_loss(logits[:, 0], replace(batch, labels=batch.labels[:, 0], weights=weights))
+
+
 def _log_loss_gradient(logits: Tensor, batch: Batch) -> Tensor:
     assert batch.labels is not None
     errors = logits.sigmoid().sub_(batch.labels)
@@ -116,7 +125,7 @@ class Update:
             rows = main()
         logits, extra_loss = self._model.predict(selected, rows)
         with self._phase("backward"):
-            loss = summed_log_loss(logits.detach(), batch)
+            loss = _first_loss(logits.detach(), batch)
             gradient = _log_loss_gradient(logits.detach(), batch)
             extra = [] if extra_loss is None else [extra_loss]
             torch.autograd.backward([logits, *extra], [gradient, *[None] * len(extra)])

@@ -21,7 +21,7 @@ from aefs_rec.distributed.world import World
 from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.features.schema import Schema, name_some
+from aefs_rec.features.schema import name_some
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method
 from aefs_rec.training.checkpoint import Checkpoint, flatten, local_rows
@@ -33,7 +33,15 @@ from aefs_rec.training.stored_tables import WIDE, StoredTable
 logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.int64]
-MAY_CHANGE = {"dropout", "warmup_steps", "pretrain_epochs", "pinned", "memory", "wide_share"}
+MAY_CHANGE = {
+    "dropout",
+    "warmup_steps",
+    "pretrain_epochs",
+    "pinned",
+    "memory",
+    "wide_share",
+    "task_weights",
+}
 """Settings under [model] in which a warm start may differ from the earlier run."""
 
 
@@ -106,7 +114,9 @@ class _Fields:
         if self._sources == [*range(len(fields))]:
             return
         own = self.earlier_method.state_dict()
-        larger = build_method(Schema((*fields, fields[-1])), model, 0).state_dict()
+        larger = build_method(
+            replace(before.schema, fields=(*fields, fields[-1])), model, 0
+        ).state_dict()
         # MvFS lays its views end to end, each with all fields.
         regular = own.keys() == larger.keys() and "mvfs" not in (model.method, model.controller)
         for name in own if regular else ():

@@ -1,7 +1,9 @@
-"""Models with computed fields against plain PyTorch, one sample at a time."""
+"""Models with computed fields and several tasks, against plain PyTorch."""
 
+import math
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,10 @@ from tests.stepping import make_pipeline, shares, small_config, weights
 
 # With 100 rows, a CPU rank multiplies distinct rows. With 1, some rank has none.
 BLOCKS = [random_block(RICH, rows, seed, LONGEST) for seed, rows in enumerate([100, 1, 30])]
-MODELS = {"none": {"method": "none"}, "selecting": {"method": "random", "keep": 1.0}}
+MODELS = {
+    "none": {"method": "none"},
+    "selecting": {"method": "random", "keep": 1.0, "multi_task": "mmoe", "experts": 3},
+}
 SETTINGS = {"table_optimizer": "sgd", "batch_size": 10**6}
 
 
@@ -24,21 +29,29 @@ def embeddings(state, block, table):
     return vectors
 
 
-def plain_loss(state, block):
+def plain_losses(state, block):
     parts = [embeddings(state, block, table) for table in ("main", "aux") if table in state]
     hidden = state["backbone.first.bias"]
     for at, vectors in enumerate(parts):
         hidden = hidden + torch.einsum(
             "bfd,fdh->bh", vectors, state[f"backbone.first.weights.{at}"]
         )
-    for layer in ("backbone.tower.1", "backbone.tower.3"):
-        hidden = F.linear(hidden.relu(), state[f"{layer}.weight"], state[f"{layer}.bias"])
     pairs = sum((one @ one.mT).triu(1).sum((1, 2)) for one in parts)
-    logits = hidden[:, 0] + pairs * 16 / (len(RICH) * (len(RICH) - 1) / 2)
-    if "aux" in state:
-        logits = logits + 0.3 * parts[1][:, :, 0].sum(1)
-    labels = torch.from_numpy(block.labels)
-    return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+    labels, losses = torch.from_numpy(np.column_stack([block.labels, block.other_labels])), []
+    for task in range(3):
+        own = hidden
+        if "aux" in state:  # three experts of width 8, and then three gates for each task
+            gates = hidden[:, 24 + 3 * task :][:, :3].softmax(1)
+            own = sum(gates[:, [n]] * hidden[:, 8 * n :][:, :8].relu() for n in range(3))
+        for layer in (f"backbone.tower.tasks.{task}.{at}" for at in (1, 3)):
+            own = F.linear(own.relu(), state[f"{layer}.weight"], state[f"{layer}.bias"])
+        logits = own[:, 0] + pairs * 16 / math.comb(len(RICH), 2)
+        if "aux" in state:
+            logits = logits + 0.3 * parts[1][:, :, task % 2].sum(1)
+        known = ~labels[:, task].isnan()
+        rows = logits[known], labels[known, task], torch.from_numpy(block.weights)[known]
+        losses.append(F.binary_cross_entropy_with_logits(*rows, reduction="sum"))
+    return losses
 
 
 def train_in_plain_pytorch(start, settings):
@@ -51,8 +64,9 @@ def train_in_plain_pytorch(start, settings):
     )
     losses = []
     for block in BLOCKS:
-        (loss := plain_loss(state, block)).backward()
-        losses.append(loss.item())
+        click, like, buy = plain_losses(state, block)
+        (click + 0.5 * like + 2 * buy).backward()
+        losses.append(click.item())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -60,7 +74,10 @@ def train_in_plain_pytorch(start, settings):
 
 
 def config_of(name, lookup="auto"):
-    return small_config(MODELS[name] | {"backbone": "deepfm"}, SETTINGS | {"lookup": lookup})
+    return small_config(
+        MODELS[name] | {"backbone": "deepfm", "task_weights": [2, 1, 4]},
+        SETTINGS | {"lookup": lookup},
+    )
 
 
 def train_each(world):

@@ -29,6 +29,7 @@ MODELS = (
     | {"budget": {"budget": 0.3, "pinned": ["item"]}, "batch-norm": {"batch_norm": True}}
     | {"earned": {"wide_share": 0.02}}
     | {"rich": {"wide_share": 0.02, "backbone": "deepfm"}, "rich-none": {"method": "none"}}
+    | {"rich-mmoe": {"multi_task": "mmoe", "task_weights": [1, 2, 3], "budget": 0.5}}
 )
 
 
