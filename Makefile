@@ -21,7 +21,7 @@ train: $(READY)
 	$(BIN)/torchx run dist.ddp -j 1x$(if $(filter 1,$(GPUS)),1,2) aefs_rec/train.py $(FLAGS)
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-faults: $(READY)
 	$(BIN)/pytest -m faults

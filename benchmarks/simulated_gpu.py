@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import torch
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 from aefs_rec.distributed.store import TableStore, TrainerStore
 from aefs_rec.distributed.world import World
@@ -143,6 +142,22 @@ class _Backend(backend_registration._DummyBackendModule):
         pass
 
 
+def _leaves(value):
+    """As torch's pytree does, but several times as fast."""
+    if isinstance(value, (list, tuple, dict)):
+        parts = value.values() if isinstance(value, dict) else value
+        return [leaf for part in parts for leaf in _leaves(part)]
+    return [value]
+
+
+def _mapped(function, value):
+    if isinstance(value, dict):
+        return {key: _mapped(function, part) for key, part in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)([_mapped(function, part) for part in value])
+    return function(value)
+
+
 def _log(kind, name, tensors=()):
     if kind in ("wait", "copy") and _current.graph:
         raise RuntimeError(f"{name} needs the host while a graph is captured")
@@ -167,7 +182,7 @@ def _run(call):
     results = call()
 
     def again():
-        for old, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
+        for old, new in zip(_leaves(results), _leaves(call()), strict=True):
             if isinstance(new, torch.ScriptObject):
                 torch.distributed.Work.unbox(new).wait()
             elif isinstance(new, torch.Tensor) and old.data_ptr() != new.data_ptr():
@@ -221,7 +236,7 @@ class Simulated(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
-        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        tensors = [one for one in _leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
         ours = [one for one in tensors if isinstance(one, Simulated)]
         to_host = getattr(kwargs.get("device"), "type", None) == "cpu"
         if kwargs.get("device") is not None:
@@ -246,7 +261,7 @@ class Simulated(torch.Tensor):
             _log("launch", name, tensors)
         if not idle:
             _check_stream(name, ours)
-        args, kwargs = tree_map(lambda one: getattr(one, "host", one), (args, kwargs))
+        args, kwargs = _mapped(lambda one: getattr(one, "host", one), (args, kwargs))
         if _current.graph:
             _current.graph.remember(_written(op, args, kwargs))
         results = op(*args, **kwargs) if op.is_view else _run(lambda: op(*args, **kwargs))
@@ -261,7 +276,7 @@ class Simulated(torch.Tensor):
                 return result
             return given[id(result)] if id(result) in given else Simulated(result, new)
 
-        return tree_map(wrap, results)
+        return _mapped(wrap, results)
 
 
 def _waits(name, args, kwargs):
@@ -273,7 +288,7 @@ def _waits(name, args, kwargs):
 def _written(op, args, kwargs):
     given = dict(zip((one.name for one in op._schema.arguments), args, strict=False)) | kwargs
     names = (one.name for one in op._schema.arguments if one.is_write)
-    return [one for one in tree_leaves([given.get(name) for name in names]) if one is not None]
+    return [one for one in _leaves([given.get(name) for name in names]) if one is not None]
 
 
 @cache
@@ -316,7 +331,7 @@ def _stand_in_for_fbgemm():
     def simulated(read):
         def on_device(store, name):
             rows = read(store, name)
-            return tree_map(Simulated, rows) if getattr(store, "simulated", True) else rows
+            return _mapped(Simulated, rows) if getattr(store, "simulated", True) else rows
 
         return on_device
 
