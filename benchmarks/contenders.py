@@ -22,7 +22,7 @@ from aefs_rec.training.pipeline import Pipeline, tensor_cores
 from aefs_rec.training.progress import peak_resident_bytes
 from aefs_rec.training.recipe import probe, size_main_table
 from aefs_rec.training.trainer import training_blocks
-from benchmarks.stock import CachedStock, EmptyBags, LeanStock, Stock
+from benchmarks.stock import CachedStock, EmptyBags, LeanStock, ReplicatedStock, Stock
 from benchmarks.traffic import metered
 from benchmarks.workloads import Workload
 
@@ -30,6 +30,7 @@ CONTENDERS = {
     "stock": (Stock, "none"),
     "stock-cached": (CachedStock, "none"),
     "stock-lean": (LeanStock, "none"),
+    "stock-replicated": (ReplicatedStock, "none"),
     "empty-bags": (EmptyBags, "aefs"),
     "none": (Pipeline, "none"),
     "aefs": (Pipeline, "aefs"),

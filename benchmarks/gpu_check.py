@@ -148,7 +148,6 @@ def run_timing(
         "benchmarks.speed",
         "--contenders",
         "stock",
-        "stock-lean",
         "aefs",
     ]
     command += ["none"] * (train["table_memory"] == "device")

@@ -1,4 +1,4 @@
-"""Times stock TorchRec, AEFS with empty bags, our `none` and our AEFS, side by side.
+"""Times stock TorchRec, our `none` and our AEFS, side by side.
 
     python -m benchmarks.speed --workloads wide --ranks 1 2 --keep 0.2 0.5
     torchx run dist.ddp -j 1x8 --gpu 8 -m benchmarks.speed -- --workloads wide
@@ -26,7 +26,8 @@ SWEEPS = ("keep", "dim", "skew", "batch_size", "backbone", "table_scale")
 class Flags:
     workloads: tuple[str, ...] = ("paper", "standard", "wide", "multi-hot")
     """Or 300-fields."""
-    contenders: tuple[str, ...] = ("stock", "empty-bags", "none", "aefs")
+    contenders: tuple[str, ...] = ("stock", "none", "aefs")
+    """Or empty-bags. stock brings those of its other forms that could be faster here."""
     ranks: tuple[int, ...] = (1, 2)
     """Started on this host, sharing its cores. Under a launcher, its ranks are used instead."""
     keep: tuple[float, ...] = ()
@@ -38,7 +39,7 @@ class Flags:
     backbone: tuple[str, ...] = ()
     table_scale: tuple[int, ...] = ()
     train: str = "{}"
-    """[train] settings as JSON, such as {"table_memory": "host"}, which adds stock-cached."""
+    """[train] settings as JSON, such as {"table_memory": "host"}."""
     rows: int = 262_144
     """Training rows. One epoch comes before the timing, and gives the AUC."""
     rounds: int = 3
@@ -58,9 +59,10 @@ def measure(flags: Flags) -> None:
     swept = {name: values for name in SWEEPS if (values := getattr(flags, name))}
     train, cases = json.loads(flags.train), []
     contenders = dict.fromkeys(flags.contenders)
-    if train.get("table_memory") == "host" and "stock" in contenders:
-        contenders["stock-cached"] = None
     with join_world(train.get("device", "auto"), timeout=3600) as world, own_cores(world):
+        if "stock" in contenders:
+            contenders["stock-replicated" if world.size > 1 else "stock-lean"] = None
+            contenders |= {"stock-cached": None} if train.get("table_memory") == "host" else {}
         if world.device.type != "cpu":
             contenders.pop("empty-bags", None)  # it runs our host lookup
         for name, *values in product(flags.workloads, *swept.values()):

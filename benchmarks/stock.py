@@ -25,7 +25,7 @@ from torchrec.streamable import Pipelineable
 
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import TrainConfig
-from aefs_rec.distributed.dense_optimizer import DenseOptimizer
+from aefs_rec.distributed.dense_optimizer import DenseOptimizer, averaging_rate
 from aefs_rec.distributed.planner import SelectiveSharder
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.host_lookup import HostBatcher
@@ -36,6 +36,7 @@ from aefs_rec.features.schema import Schema
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method, summed_log_loss
 
+REPLICATED = {"sharding_types": ["data_parallel"]}
 UNFUSED = {
     "rowwise-adagrad": RowWiseAdagrad,
     "adagrad": torch.optim.Adagrad,
@@ -103,15 +104,19 @@ def plan(
     train: TrainConfig,
     lengths: dict[str, int],
     cached: bool,
+    replicated_rows: int = 0,
 ) -> ShardingPlan:
-    """The planner's own choice, unless the tables must be in host memory: then a UVM kernel."""
+    """The planner's own choice, unless a table is to be replicated, or must be in host memory."""
     rules = {}
     if topology.compute_device == "cuda" and train.table_memory == "host":
         rules["compute_kernels"] = ["fused_uvm_caching" if cached else "fused_uvm"]
     if topology.compute_device == "cuda" and topology.world_size == 1:
         rules["sharding_types"] = ["table_wise"]  # or it may bucket the ids, for one bucket
     constraints = {
-        table.name: ParameterConstraints(pooling_factors=[lengths.get(table.name, 1.0)], **rules)
+        table.name: ParameterConstraints(
+            pooling_factors=[lengths.get(table.name, 1.0)],
+            **(rules if table.num_embeddings > replicated_rows else REPLICATED),
+        )
         for part in module.modules()
         if isinstance(part, EmbeddingBagCollection)
         for table in part.embedding_bag_configs()
@@ -132,11 +137,12 @@ def shard(
     lengths: dict[str, int],
     sharder: type,
     cached: bool = False,
+    replicated_rows: int = 0,
     **options,
 ) -> DistributedModelParallel:
     sharders = [sharder(fused_params=SelectiveSharder.of(config.train).fused_params)]
     topology = Topology(world.size, world.device.type, local_world_size=world.local_size)
-    placement = plan(module, sharders, topology, config.train, lengths, cached)
+    placement = plan(module, sharders, topology, config.train, lengths, cached, replicated_rows)
     return DistributedModelParallel(
         module, device=world.device, plan=placement, sharders=sharders, **options
     )
@@ -184,7 +190,7 @@ class StockModel(nn.Module):
 class Stock:
     """All fields, with the planner, fused optimizers and `TrainPipelineSparseDist`."""
 
-    cached, pipelined = False, True
+    cached, pipelined, replicated_rows = False, True, 0
 
     def __init__(
         self, schema: Schema, config: Config, world: World, lengths: dict[str, int]
@@ -193,12 +199,15 @@ class Stock:
         self.schema, self.world = schema, world
         model = StockModel(schema, config, world.size)
         self.method = model.head.method.to(world.device)
-        sharding = EmbeddingBagCollectionSharder, self.cached
-        replicated = self.pipelined or world.size > 1
-        self.model = shard(model, config, world, lengths, *sharding, init_data_parallel=replicated)
+        sharding = EmbeddingBagCollectionSharder, self.cached, self.replicated_rows
+        with_ddp = self.pipelined or world.size > 1
+        self.model = shard(model, config, world, lengths, *sharding, init_data_parallel=with_ddp)
         optimizer = unfused_optimizer(self.model, config.train)
         kind = TrainPipelineSparseDist if self.pipelined else TrainPipelineBase
         self.pipeline = kind(self.model, optimizer, world.device)
+        self._weights = [weight.detach() for weight in self.method.parameters()]
+        self._average = [weight.clone() for weight in self._weights]
+        self._averaging, self._steps = config.train.averaging, 0
 
     def batch_of(self, block: Block | StockBatch) -> StockBatch:
         made = isinstance(block, StockBatch)
@@ -206,12 +215,21 @@ class Stock:
 
     def train(self, blocks: Iterator[Block | StockBatch]) -> Iterator[Tensor]:
         self.model.train()
-        return self._progress(blocks)
+        for logits in self._progress(blocks):
+            rate = averaging_rate(self._averaging, self._steps)
+            torch._foreach_lerp_(self._average, self._weights, rate)
+            self._steps += 1
+            yield logits
 
     @torch.no_grad()
     def logits(self, blocks: Iterator[Block]) -> list[Tensor]:
+        """By the running average of the weights, as ours are."""
         self.model.eval()
-        return list(self._progress(blocks))
+        trained = [weight.clone() for weight in self._weights]
+        torch._foreach_copy_(self._weights, self._average)
+        logits = list(self._progress(blocks))
+        torch._foreach_copy_(self._weights, trained)
+        return logits
 
     def _progress(self, blocks: Iterator[Block | StockBatch]) -> Iterator[Tensor]:
         batches = map(self.batch_of, blocks)
@@ -224,6 +242,12 @@ class CachedStock(Stock):
     """Tables in host memory get TorchRec's cache on the GPU, by default a fifth of their rows."""
 
     cached = True
+
+
+class ReplicatedStock(Stock):
+    """Small tables are on every rank, so that their vectors need not travel."""
+
+    replicated_rows = 2048
 
 
 class LeanStock(Stock):

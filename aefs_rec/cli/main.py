@@ -44,6 +44,8 @@ def main(arguments: list[str] | None = None) -> None:
     if command in ("-h", "--help", "--version"):
         print(metadata.version("aefs-rec") if command == "--version" else USAGE)
         return
+    # FBGEMM 1.6 and 1.7 do not know their own versions. `check_installation` does.
+    logging.root.addFilter(lambda record: "_fbgemm_torch_compat_table" not in str(record.msg))
     logger = logging.getLogger("aefs_rec")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)

@@ -18,6 +18,11 @@ def take_gradient(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if gradient is None else gradient
 
 
+def averaging_rate(averaging: float, step: int) -> float:
+    """A young average forgets faster, or it would be mostly the initial weights."""
+    return 1 - min(averaging, step / (step + 9))
+
+
 class DenseOptimizer:
     """Also keeps the running average of the weights that scores rows."""
 
@@ -77,9 +82,8 @@ class DenseOptimizer:
         )  # fmt: skip
 
     def average(self, step: int, halted: Tensor) -> None:
-        """A young average forgets faster, or it would be mostly the initial weights."""
         if self._config.averaging:
-            rate = 1 - min(self._config.averaging, step / (step + 9))
+            rate = averaging_rate(self._config.averaging, step)
             self._average.lerp_(self._weights, torch.rsub(halted, rate, alpha=rate))
 
     def _unpadded(self, flat: Tensor) -> list[Tensor]:

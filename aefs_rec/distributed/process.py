@@ -72,6 +72,7 @@ def quiet_dependencies() -> Iterator[None]:
     with warnings.catch_warnings(), keep_root_logger(), ExitStack() as stack:
         warnings.filterwarnings("ignore", ".*ShardedTensor", FutureWarning)  # TorchRec's shards
         warnings.filterwarnings("ignore", "", UserWarning, "torchrec.distributed.types")  # in 1.6
+        warnings.filterwarnings("ignore", ".*TBE B200 optimization")  # FBGEMM 1.6, on other GPUs
         # These warn about tools and tracing modes that are not in use.
         for name in ("torchrec.distributed.planner", "torch.fx._symbolic_trace"):
             stack.callback((logger := logging.getLogger(name)).setLevel, logger.level)

@@ -12,7 +12,7 @@ from aefs_rec.backbones.networks import MLP
 from benchmarks.simulated_gpu import Event, simulate
 from tests.harness import DEVICE, on_ranks
 from tests.reference import LONG, LONGEST, SPARSE, random_block
-from tests.stepping import make_pipeline, shares, small_config, train_from
+from tests.stepping import make_pipeline, shares, small_config, train_from, weights
 
 # A last batch that is short on one rank alone, a batch that overflows, and lasting longer ones.
 SIZES = [64] * 16 + [63] + [64] * 36 + [400] + [64] * 8 + [90] * 10
@@ -64,6 +64,22 @@ def test_graphs_train_as_the_launches_do(ranks):
         assert_close(replayed, launched, atol=tolerance, rtol=tolerance)
         assert none == 0 and replays > len(SIZES) / 2
         assert replayed["updates"]["main"].abs().max() > 0.01
+
+
+def lower_the_rates_halfway(world):
+    world, blocks, results = on_gpus(world), [random_block(SPARSE, 64, n) for n in range(8)], []
+    for graph in (False, True):
+        config = small_config({"method": "none"}, {"cuda_graph": graph, "batch_size": 10**4})
+        with closing(make_pipeline(world, SPARSE, config)) as pipeline:
+            for scale in (1.0, 0.1):
+                pipeline.scale_rates(scale)
+                list(pipeline.train(shares(world, blocks)))
+            results.append(weights(pipeline))
+    return results
+
+
+def test_a_graph_follows_a_change_of_the_rates():
+    assert_close(*on_ranks(1, lower_the_rates_halfway)[0], atol=1e-5, rtol=1e-4)
 
 
 def stop_on_the_last_rank(world):
