@@ -17,6 +17,7 @@ from torchrec.distributed.types import Shard, ShardedTensor, ShardedTensorMetada
 
 from aefs_rec.config.training import TrainConfig
 from aefs_rec.distributed.admission import Admission
+from aefs_rec.distributed.host_adagrad import WIDEST, HostAdagrad
 from aefs_rec.distributed.planner import (
     TABLE,
     SelectiveSharder,
@@ -60,6 +61,7 @@ class TableStore:
         self._placements = [shard.placement for shard in shards]
         self.device = self._shard("main").device
         self.zero = torch.zeros((), device=self.device)
+        self._on_host: dict[str, HostAdagrad] = {}
         self.admission: Admission | None = None
         if ways:
             main = self._shard("main").zero_()
@@ -117,6 +119,8 @@ class TableStore:
             owned = self.admission.main_rows(owned)
         if not len(owned.rows) or not len(shard):
             return shard.new_zeros(len(owned), shard.shape[1]), lambda gradient: None
+        if (adagrad := self._on_host.get(name)) and not request.padded:
+            return bag_sums(shard, owned.rows, owned.offsets), partial(adagrad.step, owned)
         if torch.is_grad_enabled() and (self._ignores_zeros or not request.padded):
             sums = self._look_up(name, owned)
             return sums.detach(), partial(sums.backward, retain_graph=True)
@@ -200,6 +204,10 @@ class TrainerStore(TableStore):
         super().__init__(
             self.sharded.module, widths, world.loader_group, wire_dtype, ignores_zeros, ways
         )
+        if self.device.type == "cpu" and config.table_optimizer == "rowwise-adagrad":
+            for name in (name for name, width in widths.items() if width <= WIDEST):
+                table = self._shard(name), self.squares(name)
+                self._on_host[name] = HostAdagrad(*table, config.table_rate, config.table_eps)
         # A row's value follows from its id, and so not from the number of ranks.
         for name, initial in initial_rows(self.layout, widths, config, ways).items():
             if initial.bound:
@@ -223,6 +231,8 @@ class TrainerStore(TableStore):
         for group in self.sharded.fused_optimizer.param_groups:
             group["lr"] = rate
         self.sharded.fused_optimizer.step()  # which only hands the rate to FBGEMM
+        for adagrad in self._on_host.values():
+            adagrad.rate = rate
 
     def shrink(self, name: str, strength: float, eps: float) -> None:
         """Row-wise Adagrad's step on an L2 penalty, decoupled from its rate.

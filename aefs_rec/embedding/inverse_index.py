@@ -128,6 +128,14 @@ def _distinct(keys: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray[np.int6
     Returns each key's number, the order that sorts them by it, where each number starts in that
     order, and the distinct keys.
     """
+    order, starts, distinct = runs_of(keys)
+    numbers = np.empty(keys.size, dtype=np.int32)
+    numbers[order] = np.repeat(np.arange(len(distinct), dtype=np.int32), np.diff(starts))
+    return numbers, order, starts, distinct
+
+
+def runs_of(keys: NDArray) -> tuple[NDArray, NDArray, NDArray[np.int64]]:
+    """The order that sorts each column in turn, where each run of equals starts, and its key."""
     entries, columns = keys.shape
     # Sorting keys with their positions packed in is several times as fast as an argsort.
     bits = max(entries - 1, 0).bit_length()
@@ -144,9 +152,7 @@ def _distinct(keys: NDArray) -> tuple[NDArray, NDArray, NDArray, NDArray[np.int6
     np.not_equal(ascending[1:], ascending[:-1], out=is_first[1 : keys.size])
     is_first[:: max(entries, 1)] = True
     starts = np.flatnonzero(is_first)
-    numbers = np.empty(keys.size, dtype=np.int32)
-    numbers[order.ravel()] = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
-    return numbers, order.ravel(), starts, ascending[starts[:-1]].astype(np.int64)
+    return order.ravel(), starts, ascending[starts[:-1]].astype(np.int64)
 
 
 def _as_indexes(*arrays: NDArray) -> list[Tensor]:
