@@ -374,7 +374,12 @@ class UnknownCounter:
 
     def count(self, block: Block) -> Block:
         self._rows += len(block)
-        self._unknown += np.append((block.ids == 0).sum(0), (block.list_lengths == 0).sum(0))
+        known = block.list_lengths
+        if len(unknown := np.flatnonzero(block.list_ids == 0)):  # A sequence keeps these.
+            known = known - np.diff(unknown.searchsorted(known.cumsum()), prepend=0).reshape(
+                known.shape
+            )
+        self._unknown += np.append((block.ids == 0).sum(0), (known == 0).sum(0))
         return block
 
     def rates(self) -> dict[str, float]:

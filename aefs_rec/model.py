@@ -6,7 +6,7 @@ batches carry, and in the `Tables` that answer it.
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from aefs_rec.backbones.attention import Attended
+from aefs_rec.backbones.inputs import Shortlist
 from aefs_rec.embedding.lookup import Batch, Lookup
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.selection.base import Choice, Method, Prediction
@@ -54,6 +56,8 @@ class Selected(Generic[Rows]):
     lookup: Lookup
     """Of the chosen slots alone."""
     aux_rows: Rows | None
+    shortlists: Sequence[Shortlist] = ()
+    """Of each history, if narrow rows have chosen its items."""
 
     @property
     def ids(self) -> Any:
@@ -76,6 +80,7 @@ class Model(Generic[Rows]):
     def select(self, batch: Batch) -> Selected[Rows]:
         batch, lookup, computed = self.method.weighted(batch), batch.lookup, self.method.computed
         aux = aux_rows = wide = has_wide = None
+        attended: list[Attended] = []
         if "aux" in self.method.table_widths:
             with self._phase("auxiliary lookup"):
                 counts = self._tables("wide", lookup) if self.method.ways else None
@@ -86,22 +91,33 @@ class Model(Generic[Rows]):
                     batch = replace(
                         batch, has_wide=has_wide | computed.mask if computed else has_wide
                     )
-                aux = computed("aux", lookup.embed(aux_rows()), batch).dense()
+                attended = computed.attend("aux", rows := aux_rows(), lookup)
+                aux = computed("aux", lookup.embed(rows), batch, attended).dense()
         with self._phase("selection"):
             choice = self.method.choose(batch, aux)
-            if (mask := choice.mask) is not None:
-                if computed and has_wide is not None:
-                    mask = mask & has_wide
-                lookup = lookup.keep(mask, wide)
-        return Selected(batch, choice, lookup, aux_rows)
+            shortlists, histories = computed.shortlist(attended, lookup.histories)
+            if (mask := choice.mask) is None and shortlists:
+                mask = computed.looked_up.expand(batch.digests.shape[0], -1)
+            if mask is not None:
+                if computed:  # they count as selected, though their slots need no row
+                    mask = mask & (computed.looked_up if has_wide is None else has_wide)
+                lookup = lookup.keep(mask, wide, histories)
+        return Selected(batch, choice, lookup, aux_rows, shortlists)
 
     def fetch(self, selected: Selected[Rows]) -> Rows:
         with self._phase("main lookup"):
             return self._tables("main", selected.lookup)
 
     def embed(self, selected: Selected[Rows], main_rows: Tensor) -> Vectors:
-        looked_up = selected.lookup.embed(self.method.gate_rows(main_rows, selected.lookup))
-        return self.method.computed("main", looked_up, selected.batch)
+        return self.embed_and_attend(selected, main_rows)[0]
+
+    def embed_and_attend(
+        self, selected: Selected[Rows], main_rows: Tensor
+    ) -> tuple[Vectors, list[Attended]]:
+        lookup, computed = selected.lookup, self.method.computed
+        rows = self.method.gate_rows(main_rows, lookup)
+        attended = computed.attend("main", rows, lookup, selected.shortlists)
+        return computed("main", lookup.embed(rows), selected.batch, attended), attended
 
     def predict(self, selected: Selected[Rows], main_rows: Tensor) -> Prediction:
         with self._phase("forward"):

@@ -24,7 +24,15 @@ SPARSE = Schema(MIXED.fields[:4])
 LONG = Schema((*MIXED.fields[:5], Field("friends", "multi", "user", 5000), *MIXED.fields[5:]))
 LONGEST = 11
 RICH = Schema.of(
-    [*LONG.fields, Field("look", "dense", "look", 2, length=5)], tasks=("click", "like", "buy")
+    [
+        *LONG.fields,
+        Field("look", "dense", "look", 2, length=5),
+        Field("seen", "multi", "item", 40, length=8, target="item"),
+        Field("met", "multi", "user", 5000, length=12, target="user"),
+        Field("seen_in", "multi", "country", 3, length=8, target="country", leader="seen"),
+        Field("seen_how", "multi", "seen_how", 4, length=8, leader="seen"),
+    ],
+    tasks=("click", "like", "buy"),
 )
 
 
@@ -33,6 +41,8 @@ def random_block(schema, rows, seed, longest=4):
     singles = [field for field in schema.fields if field.kind != "multi"]
     lists = schema.fields[len(singles) :]
     lengths = generator.integers(0, longest + 1, (rows, len(lists)), dtype=np.int32)
+    for at, field in enumerate(lists):
+        lengths[:, at] = lengths[:, [one.name for one in lists].index(field.leader or field.name)]
     list_ids = [
         generator.integers(field.rows)
         for row in lengths

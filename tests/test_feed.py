@@ -8,6 +8,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from aefs_rec import Predictor
 from aefs_rec.config.commands import ExportOptions
+from aefs_rec.errors import UserError
 from tests import feed, shop
 from tests.harness import RANKS, aefs, on_ranks
 from tests.runs import assert_same_outcome, metrics
@@ -47,8 +48,8 @@ def trained(files):
 def test_the_model_finds_what_decides_the_click(files, trained):
     assert metrics(files / "aefs")["test"]["auc"] > 0.8
     flags = files / "aefs-bundle", files / "test.parquet", "--importance"
-    ranked = aefs("evaluate", *flags).stdout.partition("Without")[2].splitlines()[2:4]
-    assert {line.split()[0] for line in ranked} == {"look", "time.hour"}
+    ranked = aefs("evaluate", *flags).stdout.partition("Without")[2].splitlines()[2:6]
+    assert {line.split()[0] for line in ranked} >= {"look", "time.hour", "seen_topics"}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -75,7 +76,7 @@ def test_recommending_ranks_by_a_task_or_a_blend_with_each_items_own_features(fi
     predictor = Predictor(files / "aefs-bundle")
     log = pq.read_table(files / "train.parquet").to_pylist()
     user = [row for row in log if row["user"] == 7][-1]
-    items = {row["item"]: {name: row[name] for name in ("item", "look")} for row in log}
+    items = {row["item"]: {name: row[name] for name in ("item", "look", "topic")} for row in log}
     rates = predictor.predict_tasks([user | one for one in items.values()])
     blend = (rates["click"] + 3 * rates["buy"]) / 4
     for task, scores in (
@@ -114,6 +115,43 @@ def test_each_task_is_measured_on_its_own_rows_and_has_a_column(files, trained):
     assert [*predictor.scorer.evaluate([block])[0].tasks] == ["click"]
 
 
+def test_the_chosen_items_are_named_and_are_those_of_the_targets_topic(files, trained):
+    out = files / "explained.parquet"
+    flags = "--out", out, "--explain", "--keep", "topic", "seen"
+    assert not aefs("predict", files / "aefs-bundle", files / "test.parquet", *flags).returncode
+    rows = pq.read_table(out).to_pylist()
+    for row in rows:
+        seen, chosen = row["seen"] or [], row["items_seen"]
+        assert len(chosen) == min(len(seen), 4) and set(chosen) <= set(seen)
+        assert row["items_seen_topics"] == [f"t{int(one[1:]) % feed.TOPICS}" for one in chosen]
+        assert row["weights_seen"] == sorted(row["weights_seen"], reverse=True)
+        if any(f"t{int(one[1:]) % feed.TOPICS}" == row["topic"] for one in seen):
+            assert row["topic"] in row["items_seen_topics"]
+    requests = pq.read_table(files / "test.parquet")[:5].to_pylist()
+    alone = Predictor(files / "aefs-bundle").explain(requests)["items_seen"].to_pylist()
+    assert alone == [row["items_seen"] for row in rows[:5]]
+
+
+def test_padding_and_old_items_have_no_effect_and_the_order_has(files, trained):
+    predictor = Predictor(files / "aefs-bundle")
+    row = next(row for row in feed.rows(200, 9).to_pylist() if len(row["seen_topics"]) == 19)
+    lists = "seen", "seen_topics"
+    changes = (
+        lambda own: own,
+        lambda own: [None, *own[:3], None, *own[3:], None],
+        lambda own: own[:5] + own,
+        lambda own: own[::-1],
+        lambda own: None,
+    )
+    plain, padded, longer, backwards, empty = predictor.predict(
+        [row | {name: change(row[name]) for name in lists} for change in changes]
+    )
+    assert padded == pytest.approx(plain, abs=1e-7) and longer == pytest.approx(plain, abs=1e-7)
+    assert abs(backwards - plain) > 1e-5 and 0 < empty < 1
+    with pytest.raises(UserError, match="give all of them, or none"):
+        predictor.recommend(7, features={"seen": ["a1"]})
+
+
 def test_a_resumed_run_ends_as_one_that_never_stopped(files):
     model = MODELS["aefs"][0] | {"warmup_steps": 10}
     on_ranks(1, resume, files, model)
@@ -127,13 +165,14 @@ def resume(world, files, model):
 
 def gain_and_lose_fields(world, files):
     frozen = {"learning_rate": 1e-12, "table_learning_rate": 1e-12, "calibrate": False}
-    fields = feed.FIELDS
-    first = feed.config(files, {"method": "none"}, {"max_steps": 20}, fields=fields[:2])
+    fields = [feed.SEEN, *feed.FIELDS, feed.TOPICS_SEEN]
+    model = {"method": "none", "backbone": "mlp"}
+    first = feed.config(files, model, {"max_steps": 20}, fields=fields[:3])
     first = first.updated({"train": {"calibrate": False}})
     scores, earlier = [shop.train(world, first, files / "day-0")], files / "day-0"
-    for day, own in enumerate([fields, fields[::-1], fields[1:]], 1):
+    for day, own in enumerate([fields, fields[::-1], fields[1:-1]], 1):
         train = frozen | {"max_steps": 1, "warm_start": str(earlier)}
-        config = feed.config(files, {"method": "none"}, train, fields=own)
+        config = feed.config(files, model, train, fields=own)
         scores.append(shop.train(world, config, earlier := files / f"day-{day}"))
     return scores
 

@@ -193,7 +193,7 @@ class PredictFlags(ScoringFlags, kw_only=True):
     keep: tuple[str, ...] = ()
     """Columns to copy from the input, such as ids."""
     explain: bool = False
-    """Add the columns `fields` and `weights`: what each row selected."""
+    """Add the columns `fields` and `weights`: what each row selected. Also its sequences' items."""
 
 
 def predict_command(arguments: list[str]) -> None:
@@ -209,8 +209,16 @@ def predict_command(arguments: list[str]) -> None:
         check_not_labelled(flags.out, model.encoder)
         counter, schema = UnknownCounter(model.encoder), model.encoder.schema
         score = partial(model.scorer.score, explain=True) if flags.explain else model.scorer.score
-        rows = encode_and_keep(flags.data, model.encoder, flags.keep, False, **flags.reading)
-        tables = (score(counter.count(block)).table(schema, kept) for block, kept in rows if block)
+        recipe, keep = model.encoder.recipe, [*dict.fromkeys(flags.keep)]
+        read = keep + recipe.sequence_columns * flags.explain
+
+        def table(block: Any, kept: Any) -> Any:
+            kept_alone = kept.select(range(len(keep)))
+            sequences = recipe.sequences(kept) if flags.explain else {}
+            return score(counter.count(block)).table(schema, kept_alone, sequences)
+
+        rows = encode_and_keep(flags.data, model.encoder, read, False, **flags.reading)
+        tables = (table(block, kept) for block, kept in rows if block)
         if not is_first_rank():
             deque(tables, maxlen=0)
             return

@@ -91,7 +91,7 @@ def _settings_of(
         if "aux" in method.table_widths:
             settings.append((f"aux {model.aux_dim}", len(set(aux_dims)) > 1))
         else:
-            unused["aux_dim"] = ModelConfig().aux_dim
+            unused |= {"aux_dim": ModelConfig().aux_dim, "history_top": ModelConfig().history_top}
         yield _named(variant.name, config.updated({"model": unused}), plan, settings)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -11,7 +12,7 @@ from aefs_rec.config.section import Count, Positive, Section
 from aefs_rec.errors import UserError
 
 Format = Literal["criteo", "avazu", "kdd12", "movielens", "csv", "parquet", "jsonl"]
-Kind = Literal["sparse", "dense", "multi", "vector", "time"]
+Kind = Literal["sparse", "dense", "multi", "sequence", "vector", "time"]
 Side = Literal["user", "item", "context"]
 Transform = Literal["rank", "standard", "log", "none", "quantiles", "log_squared"]
 Combiner = Literal["sqrtn", "mean", "sum", "normal"]
@@ -45,7 +46,7 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
     separator: Text | None = None
     """Between the values of a list held as text. Without it, `|`."""
     max_length: Positive | None = None
-    """Keep a list's first values only."""
+    """Keep a list's first values only, or a sequence's newest. A sequence's default is 1,024."""
     padding: str | int | float | None = None
     """A value that stands for an empty slot of a list."""
     known_in_advance: bool = False
@@ -54,6 +55,10 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
     """The floats of a vector. Without it, as many as most training rows have."""
     zone: Text | None = None
     """In which a time's hour and weekday are told, such as Europe/Paris. Without it, UTC."""
+    target: Text | None = None
+    """The sparse field that attends to a sequence, and whose table the sequence shares."""
+    parallel_to: Text | None = None
+    """The sequence for each of whose items this one has a value, such as its category."""
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -64,15 +69,24 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
         return self.table or self.name
 
     @property
+    def is_list(self) -> bool:
+        return self.kind in ("multi", "sequence")
+
+    @property
     def has_tokens(self) -> bool:
         """Whether the field's rows come from a vocabulary or a hash."""
-        return self.kind in ("sparse", "multi") or self.transform == "log_squared"
+        return self.kind == "sparse" or self.is_list or self.transform == "log_squared"
 
     @property
     def reading(self) -> str:
         """Equal for two settings of a field that clean its cells alike."""
         lists = self.separator, self.max_length, self.padding, self.combiner == "normal"
-        own = {"multi": lists, "vector": (self.length,), "time": (self.zone or "UTC",)}
+        own: dict[str, tuple] = {
+            "multi": lists,
+            "vector": (self.length,),
+            "time": (self.zone or "UTC",),
+        }
+        own["sequence"] = *lists, self.parallel_to
         return repr((self.name, self.kind, self.has_tokens, *own.get(self.kind, ())))
 
     def check(self) -> None:
@@ -80,16 +94,60 @@ class FieldConfig(Section, frozen=True, omit_defaults=True):
         for settings, applies, where in (
             ("transform", self.kind == "dense", 'kind = "dense"'),
             ("buckets", self.transform == "quantiles", 'transform = "quantiles"'),
-            ("combiner separator max_length padding", multi, 'kind = "multi"'),
+            ("combiner", multi, 'kind = "multi"'),
+            ("separator max_length padding", self.is_list, 'kind = "multi" or "sequence"'),
+            ("target parallel_to", self.kind == "sequence", 'kind = "sequence"'),
             ("length", self.kind == "vector", 'kind = "vector"'),
             ("zone", self.kind == "time", 'kind = "time"'),
-            ("table min_count hash_rows", self.has_tokens, "a sparse or multi field"),
+            ("table min_count hash_rows", self.has_tokens, "a field of ids"),
         ):
             for setting in settings.split():
                 if getattr(self, setting) is not None and not applies:
                     raise UserError(f"Field {self.name!r}: {setting} needs {where}.")
-        if len(self.columns) > 1 and not multi:
+        if self.kind == "sequence" and not (self.target or self.parallel_to):
+            raise UserError(
+                f"Field {self.name!r}: a sequence needs a target, the sparse field whose ids it "
+                'holds, such as target = "item".'
+            )
+        if len(self.columns) > 1 and not self.is_list:
             raise UserError(f'Field {self.name!r}: several columns need kind = "multi".')
+
+
+def _linked(field: FieldConfig, fields: list[FieldConfig]) -> FieldConfig:
+    """A sequence with its target's table, and with the length of the one that it is parallel to."""
+
+    def find(setting: str, wanted: str, candidates: list[FieldConfig]) -> FieldConfig:
+        name = getattr(field, setting)
+        if found := [one for one in candidates if one.name == name]:
+            return found[0]
+        raise UserError(
+            f"Field {field.name!r}: its {setting} is {name!r}, but that is none of the model's "
+            f"{wanted}: {', '.join(one.name for one in candidates[:20]) or 'it has none'}."
+        )
+
+    if field.target:
+        table = find(
+            "target", "sparse fields", [f for f in fields if f.kind == "sparse"]
+        ).table_name
+        if field.table not in (None, table):
+            raise UserError(f"Field {field.name!r} has its target's table, not {field.table!r}.")
+        field = replace(field, table=table)
+    if field.parallel_to:
+        leaders = [one for one in fields if one.kind == "sequence" and not one.parallel_to]
+        most = find("parallel_to", "leading sequences", leaders).max_length
+        if field.max_length not in (None, most):
+            raise UserError(f"Field {field.name!r} has the max_length of {field.parallel_to!r}.")
+        field = replace(field, max_length=most)
+    return field
+
+
+def with_parallel_lists(fields: Sequence[FieldConfig]) -> list[list[FieldConfig]]:
+    """Each sequence with those that are parallel to it, after it."""
+    groups: dict[str, list[FieldConfig]] = {}
+    for field in sorted(fields, key=lambda one: bool(one.parallel_to)):
+        if field.kind == "sequence":
+            groups.setdefault(field.parallel_to or field.name, []).append(field)
+    return [*groups.values()]
 
 
 class DataConfig(Section, frozen=True):
@@ -185,7 +243,7 @@ class DataConfig(Section, frozen=True):
 
     def with_table_settings(self, fields: list[FieldConfig]) -> list[FieldConfig]:
         """A table's settings may be on any of the fields that share it, or else in this section."""
-        result = []
+        result, fields = [], [_linked(field, fields) for field in fields]
         for field in fields:
             sharing = [other for other in fields if other.table_name == field.table_name]
             if not field.has_tokens and len(sharing) > 1:

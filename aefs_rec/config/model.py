@@ -74,6 +74,8 @@ class ModelConfig(Section, frozen=True):
     """Share of the fields selected for each sample."""
     budget: Share | None = None
     """A limit on cost as well: the share of all fields' main rows that a step may read."""
+    history_top: Count = 32
+    """The items of each sequence that narrow rows choose for a main row. 0 is all."""
     memory: Share | None = None
     """aefs: the most that all tables and their optimizer state may take, as a share of none's."""
     wide_share: Share | None = None

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -40,9 +41,11 @@ _KINDS = {
     "sparse": "sparse",
     "dense": "dense",
     "multi": "multi-valued",
+    "sequence": "sequences, oldest first",
     "vector": "vectors",
     "time": "hour and weekday, in UTC",
 }
+_SEQUENCE = r".*(hist|seq|recent|viewed|clicked|watched|bought|seen|past).*"
 _WEEK = 7 * 86_400
 BY_TIME = "Split by time, at"
 _KEEP = "To keep one, list it in [[data.fields]] with known_in_advance = true."
@@ -161,12 +164,17 @@ def _following(
         drafted = infer(config, Sample.draw(config, source), splits=True).fields
         # A table of its own starts at zero, and so leaves the scores as they are.
         fields += [
-            replace(one, table=None)
+            _pooled(one)
             for one in drafted
             if set(one.sources) <= {name.strip() for name in new}
             and not among(one.name, [field.name for field in fields])
         ]
     return replace(config, fields=tuple(fields))
+
+
+def _pooled(field: FieldConfig) -> FieldConfig:
+    kind = "multi" if field.kind == "sequence" else field.kind
+    return replace(field, kind=kind, table=None, target=None, parallel_to=None)
 
 
 def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
@@ -226,7 +234,7 @@ def _completed(field: FieldConfig, column: Column) -> FieldConfig:
                 "numbers, as a vector's must."
             )
         return replace(field, length=column.vector_length)
-    if field.kind == "multi" and not field.columns[1:] and column.holds_vectors:
+    if field.is_list and not field.columns[1:] and column.holds_vectors:
         raise UserError(
             f"Field {field.name!r} holds lists of decimals, which would be read as ids. Give it "
             'kind = "vector".'
@@ -260,7 +268,30 @@ def _draft_fields(
     for at, field in enumerate(fields):
         if field.kind == "multi" and not field.columns:
             fields[at] = replace(field, table=_shared_table(columns[field.name], sparse))
-    return fields, left_out
+    return _with_sequences(fields, columns), left_out
+
+
+def _with_sequences(fields: list[FieldConfig], columns: dict[str, Column]) -> list[FieldConfig]:
+    """Lists that are named like histories: those of a field's ids, and those as long as one."""
+    named = [
+        one
+        for one in fields
+        if one.kind == "multi" and not one.columns and columns[one.name].is_named(_SEQUENCE)
+    ]
+    named.sort(key=lambda one: -columns[one.table].tally.distinct if one.table else 0)
+    found, leaders = dict[str, FieldConfig](), dict[bytes, str]()
+    for field in named:
+        column = columns[field.name]
+        lengths = list_lengths(column.lists())[column.cells.indices]
+        leader = leaders.get(lengths.tobytes())
+        # Two full histories of the same kind of item are as long by chance.
+        if leader and found[leader].table == field.table:
+            leader = None
+        if leader or field.table:
+            own: dict[str, Any] = {"target": field.table, "parallel_to": leader, "max_length": None}
+            found[field.name] = replace(field, kind="sequence", side="user", **own)
+            leaders.setdefault(lengths.tobytes(), field.name)
+    return [found.get(field.name, field) for field in fields]
 
 
 def _label_threshold(config: DataConfig, sample: Sample) -> float | None:
@@ -370,7 +401,7 @@ def _shared_table(column: Column, sparse: list[Column]) -> str | None:
 def _spelling(field: FieldConfig, column: Column) -> Spelling:
     if field.kind == "vector":
         return Spelling()
-    if field.kind == "multi":
+    if field.is_list:
         items = column.lists(field.separator).values.dictionary
         marks = [
             mark for mark in SEPARATORS + "{" if not pc.match_substring(items, mark).true_count
@@ -431,9 +462,10 @@ def _describe(field: FieldConfig, column: Column, min_count: int) -> str:
         numbers, missing = column.numbers, f"{1 - column.present:.1%} missing."
         span = "" if numbers is None else f"From {np.nanmin(numbers):g} to {np.nanmax(numbers):g}; "
         return span + missing
-    if field.kind == "multi" and len(field.sources) == 1:
+    if field.is_list and len(field.sources) == 1:
         lengths = list_lengths(column.lists(field.separator))[column.cells.indices]
-        return f"{lengths.mean():.1f} values a row, {lengths.max()} at most."
+        order = " The oldest must come first." * (field.kind == "sequence")
+        return f"{lengths.mean():.1f} values a row, {lengths.max()} at most.{order}"
     words, tally = column.values.filter(~matches(column.values, rules.NUMBER)), column.tally
     if len(words) and column.share(r"-?\d+\.\d+") > 0.5:
         return f"{column.name!r} has decimals but is sparse, because it holds {words[0].as_py()!r}."

@@ -548,6 +548,8 @@ def _fingerprint(encoder: Encoder, outputs: list[_Output]) -> str:
     schema = encoder.schema
     shape = [(field.kind, field.rows) for field in schema.fields], schema.first_rows
     digest = hashlib.sha256(msgspec.json.encode([shape, list(encoder.transforms.values())]))
+    if schema.sequences or schema.tasks:
+        digest.update(msgspec.json.encode([schema.sequences, schema.tasks]))
     for vocabulary in encoder.vocabularies.values():
         digest.update(vocabulary.keys.data)
     for output in outputs:

@@ -63,8 +63,10 @@ def _groups(name: str, pieces: Sequence[pa.Array], recipe: Recipe, most: int | N
     field = next((one for one in recipe.fields if among(name, one.sources)), None)
     if field is None and column.list_separator is not None:
         field = FieldConfig(name, "multi", separator=column.list_separator or None)
-    if field and field.kind == "multi":
+    if field and field.is_list:
         field = structs.replace(field, columns=(name,), combiner=None)
+        if field.kind == "sequence":  # whose max_length counts from the other end
+            field = structs.replace(field, max_length=None)
         lists = [read_lists(field, [one], "{ " * (column.list_separator == "")) for one in pieces]
         lengths = np.concatenate([*map(list_lengths, lists)])
         tokens = [one.flatten().dictionary_decode() for one in lists]

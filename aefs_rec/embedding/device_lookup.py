@@ -8,7 +8,7 @@ entries (12, 3, 3, 7) ask for the *grid* [[3, 7, 9, 9], [12, 19, 19, 19]], and a
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -86,6 +86,7 @@ class DeviceLookup:
     """[owners * capacity + 1], flat, and ending in a place beyond all."""
     demand: Tensor
     """[owners]: the bags wanted of each. Unless all are below the capacity, some are missing."""
+    histories: Sequence[Tensor] = ()
 
     @property
     def capacity(self) -> int:
@@ -96,9 +97,13 @@ class DeviceLookup:
         ids = self.request.router.layout.id_of(self.grid[:-1].long())
         return ids.clamp_(max=self.batcher.ids - 1)  # padding may lie beyond a small model's
 
-    def keep(self, mask: Tensor, wide: Tensor | None = None) -> "DeviceLookup":
+    def keep(
+        self, mask: Tensor, wide: Tensor | None = None, histories: Sequence[Tensor] = ()
+    ) -> "DeviceLookup":
         chosen = mask.float().reshape(-1)
         needed = self.by_cell(chosen.new_zeros(len(self.grid), 1), chosen.unsqueeze(1))[:, 0]
+        for history in histories:
+            needed.index_add_(0, history.clamp(min=0).flatten(), (history >= 0).flatten().float())
         narrow = None if wide is None or self.list_offsets is None else wide == 0
         if narrow is not None:
             needed[:-1].masked_fill_(narrow, 0)
@@ -110,7 +115,8 @@ class DeviceLookup:
         cells = moved.index_select(0, self.cells), moved.index_select(0, self.sorted_cells)
         entries = self.samples, self.list_offsets, self.sorted_slots, *cells
         factors = chosen if self.factors is None else chosen * self.factors
-        routed = request, grid, demand
+        kept = [moved.take(one.clamp(min=0)).masked_fill_(one < 0, -1) for one in histories]
+        routed = request, grid, demand, kept
         return DeviceLookup(self.batcher, *entries, factors, needed.sum(0, True), *routed)
 
     def embed(self, bags: Tensor) -> DenseVectors:
@@ -134,7 +140,12 @@ class DeviceLookup:
     def bag_costs(self, values: Tensor) -> tuple[Tensor, Tensor]:
         best = values.new_full((len(self.grid) - 1, 1), -math.inf)
         held = _counting(self.capacity, values.device) < self.demand.unsqueeze(1)
-        return self.by_cell(best, values.reshape(-1, 1), maximum=True)[:, 0], held.view(-1)
+        if self.histories:  # what only they need is outside the budget
+            values = values.clamp(min=-1e30)
+            for at, _, _ in self.batcher.sequences:
+                values[:, self.batcher.singles + at].fill_(-math.inf)
+        best = self.by_cell(best, values.reshape(-1, 1), maximum=True)[:, 0]
+        return best, held.view(-1) & (best > -math.inf) if self.histories else held.view(-1)
 
     def tally(self) -> list[Tensor]:
         router, owners = self.request.router, len(self.demand)
@@ -256,13 +267,18 @@ class DeviceBatcher(Batcher):
             ascending, ascending[:-1] != ascending[1:], self.all_capacity or Capacity()
         )
         sorted_slots = order if slots is None else slots.index_select(0, order)
-        entries = samples, offsets, sorted_slots, _cells(grid, places), _cells(grid, ascending)
-        routed = request, grid, demand
+        cells, histories = _cells(grid, places), []
+        entries = samples, offsets, sorted_slots, cells, _cells(grid, ascending)
+        list_lengths = lengths[1:].view(samples, self.fields - singles)
+        if self.sequences:
+            known = cells[: len(of_singles)].masked_fill(single_ids == 0, -1).view(shape)
+            histories = self.histories(known, cells[len(of_singles) :], list_lengths)
+        routed = request, grid, demand, histories
         if self.tasks and len(labels) == samples * self.tasks:
             labels, weights = labels.view(samples, self.tasks), weights.view(samples, self.tasks)
         return Batch(
             DeviceLookup(self, *entries, factors if len(factors) else None, id_count, *routed),
-            lengths[1:].view(samples, self.fields - singles),
+            list_lengths,
             digests.view(torch.int64),
             labels if len(labels) == samples else None,
             weights if len(weights) else None,

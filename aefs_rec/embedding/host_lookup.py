@@ -1,11 +1,14 @@
 """The lookup for CPUs: exact sizes, and vectors that are held once for each distinct row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import add
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -22,6 +25,7 @@ class HostLookup:
     """Maps a batch's bags, grouped by field, to its [samples, fields] slots.
 
     Short lists are summed here. Each sum then stands in its slot like any other distinct row.
+    A sequence's slot is an empty list. Its distinct ids are further bags, after all the fields'.
     """
 
     slots: InverseIndex
@@ -37,7 +41,14 @@ class HostLookup:
     bag_ids: NDArray[np.int64] | None
     """For tables in this process. Sharded ones have had their `request` instead."""
     request: Request | None = None
+    histories: Sequence[Tensor] = ()
+    history_bags: Sequence[int] = ()
+    """If there are sequences: each field's number of those further bags."""
     capacity = math.inf
+
+    @property
+    def bag_count(self) -> int:
+        return sum(self.field_bags) + sum(self.history_bags)
 
     @property
     def ids(self) -> NDArray[np.int64]:
@@ -48,22 +59,31 @@ class HostLookup:
     def field_rows(self) -> list[int]:
         """For each field, the rows that the tables read."""
         sizes = self.bag_sizes
-        return self.field_bags if sizes is None else sum_by_group(sizes, self.field_bags)
+        rows = self.field_bags if sizes is None else sum_by_group(sizes, self.field_bags)
+        return [*map(add, rows, self.history_bags)] if self.histories else rows
 
     @property
     def id_count(self) -> int:
         """Ids before duplicates were removed."""
         short = 0 if self.pooling is None else len(self.pooling.row) - sum(self.slot_rows)
-        return len(self.slots.row) + short + sum(self.field_rows) - sum(self.field_bags)
+        items = sum(np.count_nonzero(history.numpy() >= 0) for history in self.histories)
+        return len(self.slots.row) + short + sum(self.field_rows) - self.bag_count + int(items)
 
-    def keep(self, mask: Tensor, wide: Tensor | None = None) -> "HostLookup":
+    def keep(
+        self, mask: Tensor, wide: Tensor | None = None, histories: Sequence[Tensor] = ()
+    ) -> "HostLookup":
         slots, needed = self.slots.keep(mask.flatten())
         slot_rows = field_bags = sum_by_group(needed, self.slot_rows)
         pooling, sizes, ids, request = self.pooling, self.bag_sizes, None, None
         if pooling is not None:
             sums = needed
-            pooling, needed = pooling.keep(sums, None if wide is None else wide > 0)
+            held = None if wide is None else wide[: sum(self.field_bags)] > 0
+            pooling, needed = pooling.keep(sums, held)
             pooling, field_bags = pooling.renumber(sums), sum_by_group(needed, self.field_bags)
+        history_bags = self.history_bags
+        if histories:
+            first, needed, histories = len(needed), *self._with_items(needed, wide, histories)
+            history_bags = sum_by_group(needed[first:], [*history_bags])
         if self.request is None:
             ids = self.ids[(needed if sizes is None else repeated(needed, sizes)).numpy()]
         else:
@@ -72,9 +92,25 @@ class HostLookup:
                 sizes = wide.int()
         if sizes is not None:
             sizes = sizes.index_select(0, positions(needed))
-        return HostLookup(slots, slot_rows, pooling, field_bags, sizes, self.factors, ids, request)
+        routed = ids, request, histories, history_bags
+        return HostLookup(slots, slot_rows, pooling, field_bags, sizes, self.factors, *routed)
+
+    def _with_items(
+        self, needed: Tensor, wide: Tensor | None, histories: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The mask of all bags that stay, and the histories as those are then numbered."""
+        stays = np.zeros(self.bag_count + 1, bool)  # -1 finds the last
+        for history in histories:
+            stays[history.numpy()] = True
+        stays[:-1] &= True if wide is None else wide.numpy() > 0
+        stays[: len(needed)], stays[-1] = needed.numpy(), False
+        numbers = stays.cumsum() * stays - 1
+        return torch.from_numpy(stays[:-1]), [
+            torch.from_numpy(numbers.take(h.numpy())) for h in histories
+        ]
 
     def embed(self, bags: Tensor) -> DistinctVectors:
+        bags = bags[: sum(self.field_bags)] if self.histories else bags
         return DistinctVectors(
             bags, self.field_bags, self.pooling, self.slot_rows, self.slots, self.factors
         )
@@ -90,7 +126,9 @@ class HostLookup:
         if self.pooling is not None:
             best = self.pooling.row_maximum(best)
         sizes = self.bag_sizes
-        return best, torch.ones_like(best, dtype=torch.int32) if sizes is None else sizes
+        return best, torch.ones_like(best, dtype=torch.int32) if sizes is None else sizes[
+            : len(best)
+        ]
 
 
 class HostBatcher(Batcher):
@@ -105,6 +143,8 @@ class HostBatcher(Batcher):
     ) -> None:
         super().__init__(schema)
         self._router = router
+        groups = [[schema.fields.index(f) - self.singles for f in g] for g in schema.parallel_lists]
+        self._parallel = {at: group for group in groups for at in group}
         # A lone rank sends nothing, but lists of a few distinct ids are still quicker kept short.
         self._long_length = None if owners is None else max(owners, 2)
 
@@ -119,11 +159,29 @@ class HostBatcher(Batcher):
         weighted = self.sparse < len(self.first_ids)
         factors = torch.from_numpy(self.factors(block).ravel()) if weighted else None
         lookup = HostLookup(slots, slot_rows, None, slot_rows, None, factors, ids)
-        if list_fields:
+        if self.sequences:
+            lookup = self._with_histories(self._with_lists(lookup, self.only_pooled(block)), block)
+        elif list_fields:
             lookup = self._with_lists(lookup, block)
         if self._router is None:
             return lookup
         return replace(lookup, request=self._router.request(lookup.ids, lookup.bag_sizes))
+
+    def _with_histories(self, lookup: HostLookup, block: Block) -> HostLookup:
+        longest = block.list_lengths.max(0, initial=1)
+        most = [min(length, longest[self._parallel[at]].max()) for at, length, _ in self.sequences]
+        ids, histories, counts = [lookup.ids], [], [0] * len(self.first_ids)
+        for (at, _, _), own in zip(self.sequences, self.history_ids(block, most), strict=True):
+            field = self.singles + at
+            distinct, bags = _numbered(own, self.table_rows[field], lookup.bag_count + sum(counts))
+            ids.append(distinct + self.first_ids[field])
+            histories.append(torch.from_numpy(bags))
+            counts[field] = len(distinct)
+        sizes = (
+            None if lookup.bag_sizes is None else F.pad(lookup.bag_sizes, (0, sum(counts)), value=1)
+        )
+        lookup = replace(lookup, bag_ids=np.concatenate(ids), bag_sizes=sizes)
+        return replace(lookup, histories=histories, history_bags=counts)
 
     def _with_lists(self, lookup: HostLookup, block: Block) -> HostLookup:
         samples, singles, lengths = len(block), self.singles, block.list_lengths.T
@@ -151,3 +209,20 @@ class HostBatcher(Batcher):
         lookup = replace(lookup, pooling=pooling, field_bags=field_bags, bag_sizes=sizes)
         list_ids = map(np.add, lists, self.first_ids[singles:])
         return replace(lookup, bag_ids=np.concatenate([single_ids, *list_ids]))
+
+
+def _numbered(ids: NDArray[np.int32], rows: int, first: int) -> tuple[NDArray, NDArray[np.int64]]:
+    """The distinct ids of a table of so many `rows`, and each one's number. -1 stays -1."""
+    if rows > 16 * ids.size:
+        distinct, numbers = np.unique(np.append(-1, ids), return_inverse=True)
+        return distinct[1:], np.where(ids < 0, -1, numbers[1:].reshape(ids.shape) + (first - 1))
+    # Marking them takes a quarter of a sort's time.
+    seen, numbers, indexes = (
+        np.zeros(rows + 1, bool),
+        np.empty(rows + 1, np.int64),
+        ids.astype(np.intp),
+    )
+    seen[indexes] = True
+    distinct = np.flatnonzero(seen[:-1])
+    numbers[distinct], numbers[-1] = np.arange(first, first + len(distinct)), -1
+    return distinct, numbers.take(indexes)

@@ -5,6 +5,7 @@ id, or a long list that its owners sum. If two samples have the countries (de, d
 ([a, b], [b]), there are four slots, and three bags: de, a and b.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -13,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from aefs_rec.embedding.vectors import DenseVectors, Vectors
-from aefs_rec.features.block import Block
+from aefs_rec.embedding.vectors import DenseVectors, Vectors, constant
+from aefs_rec.features.block import Block, ranges
 from aefs_rec.features.schema import Schema
 
 
@@ -25,10 +26,18 @@ class Lookup(Protocol):
     def ids(self) -> Any:
         """The bags' ids, as an array or a tensor. Ids count over all fields' tables end to end."""
 
-    def keep(self, mask: Tensor, wide: Tensor | None = None) -> Self:
+    @property
+    def histories(self) -> Sequence[Tensor]:
+        """For each sequence, [samples, 1 + items] bags: its target's, and then its own, newest
+        first. -1 is none. A sequence's slot has the factor zero."""
+
+    def keep(
+        self, mask: Tensor, wide: Tensor | None = None, histories: Sequence[Tensor] = ()
+    ) -> Self:
         """The lookup of the slots in a [samples, fields] mask. The others' vectors are zero.
 
         `wide`, [bags], counts each bag's ids that have a main row. Lists leave out the others.
+        `histories` are those of this lookup, with only the items that are still needed.
         """
 
     def embed(self, bags: Tensor) -> Vectors:
@@ -78,6 +87,14 @@ class Batcher:
     def __init__(self, schema: Schema) -> None:
         self.sparse, self.singles = schema.count("sparse"), len(schema) - schema.count("multi")
         self.tasks = len(schema.tasks)
+        names = schema.names
+        self.sequences = [
+            (at - self.singles, one.length, names.index(one.target) if one.target else None)
+            for at, one in enumerate(schema.fields)
+            if one.is_sequence
+        ]
+        """Each one's place among the lists, its most items, and its target's among the fields."""
+        self.pooled = np.array([not one.is_sequence for one in schema.fields[self.singles :]], bool)
         self.table_rows = np.array([field.rows for field in schema.fields])
         self.first_ids = np.array(schema.first_rows)
         # Keys tell fields apart even where they share a table.
@@ -116,9 +133,42 @@ class Batcher:
         return digests
 
     def factors(self, block: Block) -> NDArray[np.float32]:
-        """[samples, fields]: 1, a dense field's value, or a list's combiner."""
+        """[samples, fields]: 1, a dense field's value, a list's combiner, or 0 for a sequence."""
         ones = np.ones((len(block), self.sparse), dtype=np.float32)
-        return np.hstack([ones, block.values, block.list_scales])
+        return np.hstack([ones, block.values, block.list_scales * self.pooled])
+
+    def histories(
+        self, singles: Tensor, entries: Tensor, lengths: Tensor, most: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """Lays out a number for each single id, [samples, fields], and for each list's entries.
+
+        There must be an entry, if only as padding. `most` are fewer items than the sequences' own.
+        """
+        ends, found = lengths.flatten().cumsum(0).view(lengths.shape), []
+        for number, (at, length, target) in enumerate(self.sequences):
+            ages = constant(torch.arange, 1 + length, entries.device)[
+                1 : 1 + (most[number] if most else length)
+            ]
+            items = entries.take((ends[:, at, None] - ages).clamp_(min=0))
+            items.masked_fill_(ages > lengths[:, at, None], -1)
+            first = items.new_full((len(items),), -1) if target is None else singles[:, target]
+            found.append(torch.cat([first.unsqueeze(1), items], 1))
+        return found
+
+    def only_pooled(self, block: Block) -> Block:
+        """With the sequences empty."""
+        lengths = block.list_lengths
+        starts, kept = lengths.cumsum() - lengths.ravel(), lengths * self.pooled
+        return replace(
+            block, list_lengths=kept, list_ids=block.list_ids[ranges(starts, kept.ravel())]
+        )
+
+    def history_ids(self, block: Block, most: Sequence[int] = ()) -> list[NDArray[np.int32]]:
+        """`histories` of the ids, each counted within its own table."""
+        arrays = np.where(block.ids, block.ids, -1), np.append(block.list_ids, np.int32(0))
+        singles, entries = map(torch.from_numpy, arrays)
+        lengths = torch.tensor(block.list_lengths)
+        return [one.numpy() for one in self.histories(singles, entries, lengths, most)]
 
 
 @dataclass(frozen=True)
@@ -130,12 +180,15 @@ class SlotLookup:
     values: NDArray[np.float32]
     """[samples, dense fields]"""
     mask: NDArray[np.bool_] | None = None
+    histories = ()
 
     @property
     def ids(self) -> NDArray[np.int64]:
         return self.slot_ids.ravel() if self.mask is None else self.slot_ids[self.mask]
 
-    def keep(self, mask: Tensor, wide: Tensor | None = None) -> Self:
+    def keep(
+        self, mask: Tensor, wide: Tensor | None = None, histories: Sequence[Tensor] = ()
+    ) -> Self:
         return replace(self, mask=mask.numpy())
 
     def embed(self, bags: Tensor) -> DenseVectors:

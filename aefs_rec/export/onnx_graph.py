@@ -2,10 +2,12 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -62,6 +64,7 @@ class _Graph(nn.Module):
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
         self.method = scorer.method
+        self._history_sizes = [1 + field.length for field in scorer.schema.sequences]
         ids = np.arange(scorer.schema.total_rows)
         rows, with_row = None, {}
         if "wide" in scorer.tables:
@@ -78,10 +81,12 @@ class _Graph(nn.Module):
         digests: Tensor,
         ids: Tensor | None = None,
         vectors: Tensor | None = None,
+        history_ids: Tensor | None = None,
         list_ids: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         lengths = digests.unsqueeze(1)[:, :0] if list_ids is None else (list_ids >= 0).sum(2)
-        lookup = PaddedLookup(ids, list_ids, factors, self.main_rows)
+        histories = () if history_ids is None else history_ids.split(self._history_sizes, 1)
+        lookup = PaddedLookup(ids, list_ids, factors, self.main_rows, histories)
         batch = Batch(lookup, lengths, digests, vectors=vectors)
         model = Model(self.method, lambda name, _: partial(self.get_buffer, name))
         logits, selected, _ = model(batch)
@@ -103,13 +108,16 @@ class PaddedLookup:
     """[samples, fields]"""
     main_rows: Tensor | None
     """Each id's, or -1, if not all have one."""
+    histories: Sequence[Tensor]
 
-    def keep(self, mask: Tensor, wide: Tensor | None = None) -> "PaddedLookup":
-        ids, list_ids = (
+    def keep(
+        self, mask: Tensor, wide: Tensor | None = None, histories: Sequence[Tensor] = ()
+    ) -> "PaddedLookup":
+        ids, list_ids, *kept = (
             one if one is None or self.main_rows is None else self.main_rows[one].long()
-            for one in (self.ids, self.list_ids)
+            for one in (self.ids, self.list_ids, *histories)
         )
-        return PaddedLookup(ids, list_ids, self.factors * mask, None)
+        return PaddedLookup(ids, list_ids, self.factors * mask, None, cast(list[Tensor], kept))
 
     def embed(self, bags: Tensor) -> DenseVectors:
         singles = [] if self.ids is None else [bags[self.ids]]

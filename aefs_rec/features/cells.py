@@ -170,7 +170,7 @@ class Cells:
         cls, name: str, column: pa.Array | pa.ChunkedArray, spelling: Spelling = AS_WRITTEN
     ) -> Self:
         if pa.types.is_nested(column.type):
-            kinds = 'give it kind = "multi" or "vector"'
+            kinds = 'give it kind = "multi", "sequence" or "vector"'
             advice = kinds if is_list(column.type) else "add it to data.ignore"
             raise UserError(f"column {name!r} holds {column.type}, not single values; {advice}.")
         if isinstance(column.type, pa.BaseExtensionType):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import NormalDist
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
-from aefs_rec.config.data import FieldConfig, Format, Transform
+from aefs_rec.config.data import FieldConfig, Format, Transform, with_parallel_lists
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, interleave
 from aefs_rec.features.cells import AS_WRITTEN, Cells, Spelling, is_empty, shown_decimal_mark, whole
@@ -27,7 +27,9 @@ from aefs_rec.features.multi_value import (
     keep_values,
     list_lengths,
     list_places,
+    newest_values,
     read_lists,
+    read_sequences,
     read_vectors,
 )
 from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Layout, Schema, find_columns
@@ -129,10 +131,13 @@ class Recipe(Struct, frozen=True):
         if purpose == "train" and self.time:  # A row without a time counts as the earliest.
             times = np.nan_to_num(cells(self.time).times(decimal), nan=-np.inf)
             clean["time"] = times[cells(self.time).indices]
+        sequences = self._sequences(columns)
         for position, field in enumerate(self.fields):
             if field.kind == "multi":
-                marks = self.spellings.get(field.sources[0], AS_WRITTEN).marks
-                column = read_lists(field, [columns[name] for name in field.sources], marks)
+                own_columns = [columns[name] for name in field.sources]
+                column = read_lists(field, own_columns, self._marks(field))
+            elif field.kind == "sequence":
+                column = sequences[field.name]
             elif field.kind == "vector":
                 column = read_vectors(field, whole(columns[field.sources[0]]))
             elif field.kind == "time":
@@ -148,6 +153,25 @@ class Recipe(Struct, frozen=True):
                 )
             clean[str(position)] = column
         return pa.record_batch(clean)
+
+    @property
+    def sequence_columns(self) -> list[str]:
+        return [name for one in self.fields if one.kind == "sequence" for name in one.sources]
+
+    def sequences(self, table: pa.Table) -> dict[str, pa.LargeListArray]:
+        """Each one's tokens, as the model gets them."""
+        found = find_columns(table.column_names, self.sequence_columns)
+        return self._sequences({name: table[at] for name, at in found.items()})
+
+    def _sequences(self, columns: dict[str, pa.ChunkedArray]) -> dict[str, pa.LargeListArray]:
+        found: dict[str, pa.LargeListArray] = {}
+        for group in with_parallel_lists(self.fields):
+            lists = read_sequences(group, columns, [*map(self._marks, group)])
+            found |= {field.name: own for field, own in zip(group, lists, strict=True)}
+        return found
+
+    def _marks(self, field: FieldConfig) -> str:
+        return self.spellings.get(field.sources[0], AS_WRITTEN).marks
 
     def _labels(self, cells: Cells) -> NDArray[np.int8]:
         """1 for a positive row. A negative one keeps its 0 or -1, so that a mix can be refused."""
@@ -304,7 +328,10 @@ class Encoder:
         dropped_slots: Collection[str] = (),
         changes: Changes | None = None,
     ) -> None:
-        """`vocabularies` is by table; `transforms` and the `normal` lists' `slots` are by field."""
+        """`vocabularies` is by table; `transforms` and `slots` are by field.
+
+        `slots` are those of a `normal` list, or the most items of a sequence.
+        """
         self.recipe = recipe
         self.vocabularies = vocabularies
         self.transforms = transforms
@@ -356,12 +383,11 @@ class Encoder:
         return table in self.schema.tables and meaning(self) == meaning(earlier)
 
     def shares_field(self, earlier: "Encoder", field: Field) -> bool:
-        """Whether both have a field of this name, kind and table, and a vector's length."""
+        """Whether both have a field of this name and role."""
         if not all(field.name in one._positions for one in (self, earlier)):
             return False
         ours, theirs = (one.schema.fields[one._positions[field.name]] for one in (self, earlier))
-        alike = (ours.kind, ours.table, ours.length) == (theirs.kind, theirs.table, theirs.length)
-        return alike and self.shares_table(earlier, field.table)
+        return ours.role == theirs.role and self.shares_table(earlier, field.table)
 
     def rows_from(self, earlier: "Encoder", table: str, rows: NDArray) -> NDArray[np.int64]:
         """Where these rows of an earlier encoder's table are in this one's; -1 for nowhere."""
@@ -384,7 +410,7 @@ class Encoder:
             if at < 0:
                 block.ids[:, at] = found.clip(0)
                 continue
-            known, counts = keep_values(found > 0, found, block.list_lengths[:, at])
+            known, counts = self._list(field.name, found.clip(0), block.list_lengths[:, at])
             lists.append(known.astype(np.int32))
             block.list_lengths[:, at] = counts
             block.list_scales[:, at] = _list_scales(combiners[field.name], counts)
@@ -396,7 +422,7 @@ class Encoder:
             sizes = {f"{field.name}.hour": 25, f"{field.name}.weekday": 8}
             return [Field(name, "sparse", name, rows, field.side) for name, rows in sizes.items()]
         names = [field.name]
-        kind: Layout = "multi" if field.kind == "multi" else "sparse"
+        kind: Layout = "multi" if field.is_list else "sparse"
         if field.combiner == "normal":
             kind, count = "sparse", self.slots[field.name]
             numbered = [f"{field.name}_{slot + 1}" for slot in range(count)]
@@ -407,7 +433,9 @@ class Encoder:
             transform = self.transforms[field.name]
             kind, rows = "sparse" if transform.bucketed else "dense", transform.rows
         alike = kind, field.table_name, rows, field.side
-        return [Field(name, *alike, length=field.length or 0) for name in names]
+        length = self.slots[field.name] if field.kind == "sequence" else field.length or 0
+        links: dict[str, Any] = {"target": field.target, "leader": field.parallel_to}
+        return [Field(name, *alike, length=length, **links) for name in names]
 
     def encode(self, table: pa.Table, *, labelled: bool = False) -> Block:
         """Encode raw columns, found by name. Labels, weights and users only if `labelled`."""
@@ -439,9 +467,9 @@ class Encoder:
                 ids[targets[fits], rows[fits]] = self._list_ids(field, column)[fits]
                 continue
             at = self._positions[field.name]
-            if field.kind == "multi":
+            if field.is_list:
                 found = self._list_ids(field, column)
-                known, counts = keep_values(found > 0, found, list_lengths(column))
+                known, counts = self._list(field.name, found, list_lengths(column))
                 lists.append(known)
                 lengths[:, at - len(ids)] = counts
                 scales[:, at - len(ids)] = _list_scales(field.combiner, counts)
@@ -483,6 +511,12 @@ class Encoder:
         columns |= {str(at): batch[places[f.reading]] for at, f in enumerate(common.recipe.fields)}
         block = common.encode_clean(pa.record_batch(columns))
         return assemble(self.schema, len(block), [(common.schema, block)]).labelled_as(block)
+
+    def _list(self, name: str, ids: NDArray, lengths: NDArray) -> tuple[NDArray, NDArray]:
+        """A sequence's newest ids, or another list's known ones; and their numbers."""
+        if most := self.schema.fields[self._positions[name]].length:
+            return newest_values(ids, lengths, most)
+        return keep_values(ids > 0, ids, lengths)
 
     def _list_ids(self, field: FieldConfig, lists: pa.LargeListArray) -> NDArray[np.int32]:
         tokens, indices = lists.values.dictionary, lists.values.indices.to_numpy()
@@ -568,7 +602,7 @@ def summarise(
         if not config.has_tokens:
             continue
         skipped = held_out
-        if config.kind == "multi":
+        if config.is_list:
             lengths = list_lengths(column)
             summary.longest[config.name] = int(lengths[training].max(initial=1))
             column, skipped = column.values, np.flatnonzero(np.repeat(~training, lengths))
@@ -578,7 +612,7 @@ def summarise(
         # Few rows are held out, so subtracting them is cheaper than selecting the others.
         counts = np.bincount(indices, minlength=len(tokens))
         counts -= np.bincount(indices.take(skipped), minlength=len(tokens))
-        if config.kind == "multi":
+        if config.is_list:
             counts[is_empty(tokens)] = 0
         summary.counts.append((config.table_name, Counts.of(tokens, counts)))
     return summary
@@ -627,6 +661,9 @@ def fit_encoder(
                 transforms[name] = earlier.transforms[name]
             if name in slots:
                 slots[name] = earlier.slots[name]
+        if config.kind == "sequence":
+            before = earlier.slots.get(config.parallel_to or name, 0) if earlier else 0
+            slots[name] = config.max_length or max(longest[name], before)
     for table in seen.keys() - vocabularies.keys():
         del seen[table]
     encoder = Encoder(recipe, vocabularies, transforms, slots)

@@ -1,7 +1,7 @@
 """Lists of ids and vectors, from a list column, delimited text or a group of slot columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ from aefs_rec.features.cells import (
 )
 from aefs_rec.features.schema import MAX_FIELDS, MAX_LIST_LENGTH, find_columns
 
+SEQUENCE_LENGTH = 1024
+"""The newest items that a sequence without a `max_length` keeps."""
 SEPARATORS = "|^;,#\t\x01\x02 "
 """Those that are looked for in a column of text, in this order."""
 OTHER_BRACKETS = r"\{[^{}]*\}|\(([^()]*,[^()]*)?\)"
@@ -56,13 +58,10 @@ def _lists_of(values: pa.Array, lengths: NDArray) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), values)
 
 
-def read_lists(
-    field: FieldConfig, columns: Sequence[pa.ChunkedArray], marks: str = ""
-) -> pa.LargeListArray:
-    """Each row's tokens without padding. Under `normal`, padding keeps its slot, as "".
-
-    Text that lacks the field's separator is split at one of `marks`.
-    """
+def _tokens_of(
+    field: FieldConfig, columns: Sequence[pa.ChunkedArray], marks: str
+) -> tuple[pa.Array, NDArray, NDArray]:
+    """Distinct tokens, with "" for padding; an index into them for each value; and the lengths."""
     if len(columns) > 1:
         slots = [Cells.of(*pair) for pair in zip(field.sources, columns, strict=True)]
         firsts = np.cumsum([0, *(len(slot.values) for slot in slots[:-1])], dtype=np.int32)
@@ -75,6 +74,45 @@ def read_lists(
     if field.padding is not None:
         padding = Cells.of(field.name, pa.array([field.padding])).tokens()[0]
         tokens = pc.if_else(pc.equal(tokens, padding), "", tokens)
+    return tokens, indices, lengths
+
+
+def read_sequences(
+    fields: Sequence[FieldConfig], columns: Mapping[str, pa.ChunkedArray], marks: Sequence[str]
+) -> list[pa.LargeListArray]:
+    """The newest items of parallel lists. Where the first has padding, all lose that position."""
+    lists: list[tuple[pa.Array, NDArray, NDArray]] = []
+    for field, own_marks in zip(fields, marks, strict=True):
+        tokens, indices, lengths = _tokens_of(field, [columns[n] for n in field.sources], own_marks)
+        # An empty cell of text splits into one empty value: no item, unless the first list has one.
+        alone = np.flatnonzero((lengths == 1) & (lists[0][2] == 0 if lists else True))
+        present, at = np.ones(len(indices), bool), lengths.cumsum()[alone] - 1
+        present[at] = ~is_empty(tokens)[indices[at]]
+        lists.append((tokens, *keep_values(present, indices, lengths)))
+    tokens, indices, lengths = lists[0]
+    kept, counts = keep_values(~is_empty(tokens)[indices], np.arange(len(indices)), lengths)
+    kept, counts = newest_values(kept, counts, fields[0].max_length or SEQUENCE_LENGTH)
+    found = []
+    for field, (tokens, indices, own) in zip(fields, lists, strict=True):
+        if len(wrong := np.flatnonzero(own != lengths)):
+            raise RowError(
+                int(row := wrong[0]),
+                f"column {field.sources[0]!r} holds {own[row]:,} values, but it is parallel to "
+                f"{fields[0].sources[0]!r}, which holds {lengths[row]:,}.",
+            )
+        indices = indices if len(kept) == len(indices) else indices.take(kept)
+        found.append(_lists_of(pa.DictionaryArray.from_arrays(indices, tokens, safe=False), counts))
+    return found
+
+
+def read_lists(
+    field: FieldConfig, columns: Sequence[pa.ChunkedArray], marks: str = ""
+) -> pa.LargeListArray:
+    """Each row's tokens without padding. Under `normal`, padding keeps its slot, as "".
+
+    Text that lacks the field's separator is split at one of `marks`.
+    """
+    tokens, indices, lengths = _tokens_of(field, columns, marks)
     if field.combiner != "normal":
         indices, lengths = keep_values(~is_empty(tokens)[indices], indices, lengths)
     if field.max_length:
@@ -86,6 +124,14 @@ def read_lists(
             f"{MAX_LIST_LENGTH:,}. Set the field's max_length to keep the first ones.",
         )
     return _lists_of(pa.DictionaryArray.from_arrays(indices, tokens, safe=False), lengths)
+
+
+def newest_values(values: NDArray, lengths: NDArray, most: int) -> tuple[NDArray, NDArray]:
+    """Flattened lists and their lengths, with only the last values of each."""
+    if lengths.max(initial=0) <= most:
+        return values, lengths
+    newest = np.minimum(lengths, most)
+    return values[ranges(lengths.cumsum() - newest, newest)], newest
 
 
 def keep_values(

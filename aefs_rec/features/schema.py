@@ -27,6 +27,7 @@ class Field(Struct, frozen=True):
     """One unit of selection. A bucket, an hour and each slot of a `normal` list are sparse.
 
     A vector is dense: its slot holds the row for a missing one, or else has the factor zero.
+    A sequence is a list, oldest first, which keeps its unknown values.
     """
 
     name: str
@@ -39,7 +40,19 @@ class Field(Struct, frozen=True):
     added: bool = False
     """By this run, to the model that it started from."""
     length: int = 0
-    """The floats of a vector."""
+    """The floats of a vector, or the most items of a sequence."""
+    target: str | None = None
+    leader: str | None = None
+    """A sequence's target, and the sequence that it is parallel to."""
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.length > 0 and self.kind == "multi"
+
+    @property
+    def role(self) -> tuple:
+        """Equal for two models' fields that can share their weights."""
+        return self.kind, self.table, self.is_sequence or self.length, self.target, self.leader
 
     @property
     def is_computed(self) -> bool:
@@ -79,6 +92,19 @@ class Schema(Struct, frozen=True):
     @property
     def vectors(self) -> list[Field]:
         return [field for field in self.fields if field.length and field.kind == "dense"]
+
+    @property
+    def sequences(self) -> list[Field]:
+        return [field for field in self.fields if field.is_sequence]
+
+    @property
+    def parallel_lists(self) -> list[list[Field]]:
+        """Each sequence that follows none, with those that follow it."""
+        sequences = self.sequences
+        leaders = (one for one in dict.fromkeys(sequences) if not one.leader)
+        return [
+            [one, *dict.fromkeys(f for f in sequences if f.leader == one.name)] for one in leaders
+        ]
 
     @property
     def vector_columns(self) -> dict[str, slice]:

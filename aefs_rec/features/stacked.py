@@ -56,6 +56,15 @@ class StackedEncoder:
             parts.append((rest.schema, rest.encode(pa.table(arrays))))
         return assemble(schema, count, parts) if len(parts) > 1 else parts[0][1]
 
+    def sequences(self, rows: Rows) -> dict[str, pa.Array]:
+        """Each one's tokens, as the model gets them."""
+        recipe = self._encoder.recipe
+        if not (recipe.sequence_columns and (columns := self._columns(rows))):
+            return {}
+        return recipe.sequences(
+            pa.table({n: _as_arrow(n, columns[n]) for n in recipe.sequence_columns})
+        )
+
     def _columns(self, rows: Rows) -> dict[str, Column]:
         if isinstance(rows, list | tuple):
             return self._columns_of_dicts(rows) if rows else {}

@@ -80,7 +80,7 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
             bags = np.arange(len(sizes)).repeat(sizes)
             counts = np.bincount(bags, np.isin(lookup.ids, wide), len(sizes))
             return torch.from_numpy(counts[:, None]).float
-        shape = sum(lookup.field_bags), method.table_widths[name]
+        shape = lookup.bag_count, method.table_widths[name]
         return torch.randn(shape, generator=generator).requires_grad_
 
     model, figures = Model(method, random_rows), []
@@ -99,7 +99,7 @@ def dry_run(schema: Schema, config: ModelConfig, blocks: Sequence[Block], ranks:
 def _expected_parts(lookup: Any, ranks: int) -> float:
     """Each id falls on any rank alike."""
     if lookup.bag_sizes is None:
-        return sum(lookup.field_bags)
+        return lookup.bag_count
     return ranks * float((1 - (1 - 1 / ranks) ** lookup.bag_sizes.numpy()).sum())
 
 

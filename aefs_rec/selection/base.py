@@ -101,7 +101,7 @@ class Method(nn.Module):
             )
         shape = Shape(len(schema), widths, schema.scaled_for, self.tasks)
         self.backbone = build_backbone(config.backbone, shape, config)
-        self.computed = ComputedFields(schema, self.table_widths)
+        self.computed = ComputedFields(schema, self.table_widths, config.history_top)
         by_task = (self.tasks,) if schema.tasks else ()
         self.register_buffer("prior", torch.zeros(by_task))
         self.register_buffer("shift", torch.zeros(by_task))  # fitted at validation; not in training

@@ -52,7 +52,9 @@ class FieldSearch(Search):
         names = run.schema.names
         with run.best() as (method, validation):
             importance = method.importance(validation)
-        best = [names[field] for field in method.best_fields(importance)]
+        kept = {names[field] for field in method.best_fields(importance)}
+        kept |= {sequence.target or sequence.name for sequence in run.schema.sequences}
+        best = [name for name in names if name in kept]
         return Outcome(seconds, best, dict(zip(names, importance.tolist(), strict=True)))
 
     def best_fields(self, importance: Tensor) -> list[int]:

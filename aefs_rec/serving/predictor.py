@@ -107,8 +107,12 @@ class Predictor:
         )
 
     def explain(self, rows: Rows) -> pa.Table:
-        """Each row's `score`, its selected `fields`, and the `weights` on their main vectors."""
-        return self.scorer.score(self._encode(rows), explain=True).table(self.encoder.schema)
+        """Each row's `score`, its selected `fields`, and the `weights` on their main vectors.
+
+        For each sequence, `items_NAME` are those that got a main row, and `weights_NAME` theirs.
+        """
+        scores = self.scorer.score(self._encode(rows), explain=True)
+        return scores.table(self.encoder.schema, None, self._encode.sequences(rows))
 
     def select(self, rows: Rows) -> Selected:
         """The first step, which needs no main table. Fetch the main rows of the result's `ids`."""

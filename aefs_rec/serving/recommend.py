@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from aefs_rec.config.data import FieldConfig, with_parallel_lists
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block, assemble, concatenate
 from aefs_rec.features.catalogue import Catalogue, Entities, Keys
@@ -158,7 +159,7 @@ class Recommender:
                 if all(among(name, table.column_names) for name in one.sources)
             ]
             if described := any(not among(stored.column, one.sources) for one in given):
-                side = side.of_fields(given)
+                side = side.of_fields(self._whole(given))
                 parts = [(fields, features), (side.schema, side.encode(table))]
                 features = assemble(fields, len(table), parts)
         return Listed(ids, keys, places, features, described)
@@ -174,8 +175,18 @@ class Recommender:
             }
         except UserError as error:
             raise UserError(f"The model has {error}") from None
-        encoder = self._encoder.of_fields(field for field in fields if given.keys() & field.sources)
+        encoder = self._encoder.of_fields(
+            self._whole([f for f in fields if given.keys() & f.sources])
+        )
         return [(encoder.schema, StackedEncoder(encoder)([dict.fromkeys(columns) | given]))]
+
+    def _whole(self, given: list[FieldConfig]) -> list[FieldConfig]:
+        """Refuses a list without those that are parallel to it: the stored ones would not fit."""
+        for group in with_parallel_lists(self._encoder.recipe.fields):
+            if 0 < sum(one in given for one in group) < len(group):
+                names = " and ".join(repr(one.sources[0]) for one in group)
+                raise UserError(f"The lists {names} are parallel: give all of them, or none.")
+        return given
 
     def logits(
         self, users: Block, items: Block, overrides: Parts, user: Places | int, item: Places

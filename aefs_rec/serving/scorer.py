@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from aefs_rec.backbones.attention import PADDING
 from aefs_rec.embedding.host_lookup import HostBatcher
 from aefs_rec.embedding.lookup import Batcher
 from aefs_rec.embedding.vectors import FEW_SAMPLES
@@ -44,6 +45,9 @@ class Scores:
     """[rows, fields], if asked for: the factor on each main vector, NaN if it was not selected."""
     others: NDArray[np.float32] | None = None
     """[rows, tasks - 1]: the logits of the tasks after the first."""
+    attention: NDArray[np.float32] | None = None
+    """With `weights`, [rows, items] of each leading sequence side by side, newest first: the weight
+    on an item's main row, or NaN if it has not been chosen."""
 
     @classmethod
     def of(cls, logits: Tensor, mask: Tensor | None, others: Tensor | None) -> Self:
@@ -55,8 +59,13 @@ class Scores:
         """[rows, tasks] logits."""
         return np.column_stack([self.logits, *([] if self.others is None else [self.others])])
 
-    def table(self, schema: Schema, kept: pa.Table | None = None) -> pa.Table:
-        """Any `kept` columns, the scores and, with weights, the lists `fields` and `weights`."""
+    def table(
+        self, schema: Schema, kept: pa.Table | None = None, sequences: Mapping[str, pa.Array] = {}
+    ) -> pa.Table:
+        """Any `kept` columns, the scores and, with weights, the lists `fields` and `weights`.
+
+        Given the rows' `sequences`, also each one's chosen items, and their weights.
+        """
         columns = {"score": pa.array(sigmoid(self.logits))}
         for task, logits in zip(schema.tasks, self.by_task.T, strict=False):
             columns[f"score_{task}"] = pa.array(sigmoid(logits))
@@ -66,6 +75,25 @@ class Scores:
             fields = pa.array(schema.names).take(selected.nonzero()[1])
             columns["fields"] = pa.ListArray.from_arrays(offsets, fields)
             columns["weights"] = pa.ListArray.from_arrays(offsets, self.weights[selected])
+        first = 0
+        for group in schema.parallel_lists if self.attention is not None and sequences else ():
+            assert self.attention is not None
+            attention, first = (
+                self.attention[:, first:][:, : group[0].length],
+                first + group[0].length,
+            )
+            row, age = np.isfinite(attention).nonzero()
+            row, age = (one[np.lexsort((-attention[row, age], row))] for one in (row, age))
+            offsets = row.searchsorted(np.arange(len(attention) + 1))
+            for field in group:
+                lists = sequences[field.name]
+                items = lists.values.take(lists.offsets.to_numpy()[row + 1] - 1 - age)
+                columns[f"items_{field.name}"] = pa.ListArray.from_arrays(
+                    offsets, items.dictionary_decode()
+                )
+            columns[f"weights_{group[0].name}"] = pa.ListArray.from_arrays(
+                offsets, attention[row, age]
+            )
         own = {} if kept is None else dict(zip(kept.column_names, kept.columns, strict=True))
         if taken := own.keys() & columns:
             raise UserError(f"The column {min(taken)!r} cannot be kept: the output has its own.")
@@ -108,11 +136,22 @@ class Scorer:
     @torch.inference_mode()
     def finish(self, selected: Selected, main_rows: Tensor, explain: bool = False) -> Scores:
         logits, others = first_and_others(self._model.predict(selected, main_rows)[0])
-        weights = None
-        if explain:
-            main = self._model.embed(selected, main_rows)
-            weights = self.method.explain(selected.batch, selected.choice, main).numpy()
-        return replace(Scores.of(logits, selected.choice.mask, others), weights=weights)
+        scores = Scores.of(logits, selected.choice.mask, others)
+        if not explain:
+            return scores
+        main, attended = self._model.embed_and_attend(selected, main_rows)
+        weights = self.method.explain(selected.batch, selected.choice, main).numpy()
+        attention = [torch.empty(len(logits), 0)]
+        for at, (group, own) in enumerate(zip(self.schema.parallel_lists, attended, strict=True)):
+            chosen = own.weights.where(own.scores > PADDING / 2, torch.nan)
+            ages = (
+                selected.shortlists[at].ages
+                if selected.shortlists
+                else torch.arange(chosen.shape[1])
+            )
+            by_age = torch.full((len(logits), group[0].length), torch.nan)
+            attention.append(by_age.scatter_(1, ages.expand_as(chosen), chosen))
+        return replace(scores, weights=weights, attention=torch.cat(attention, 1).numpy())
 
     def score(self, block: Block, explain: bool = False) -> Scores:
         """Any number of rows, of which the model gets `SCORING_ROWS` at a time."""
@@ -133,7 +172,7 @@ class Scorer:
 
 def graph_inputs(schema: Schema, block: Block) -> dict[str, NDArray]:
     """Encoded rows as the rectangular arrays that an ONNX model takes. Lists are padded with -1."""
-    batcher, lengths = Batcher(schema), block.list_lengths
+    batcher = Batcher(schema)
     inputs: dict[str, NDArray] = {
         "factors": batcher.factors(block),
         "digests": batcher.digests(block),
@@ -142,7 +181,14 @@ def graph_inputs(schema: Schema, block: Block) -> dict[str, NDArray]:
         inputs["ids"] = block.ids + batcher.first_ids[:singles]
     if block.vectors is not None:
         inputs["vectors"] = block.vectors
-    if lengths.shape[1]:
+    if batcher.sequences:
+        firsts = (batcher.first_ids[singles + at] for at, _, _ in batcher.sequences)
+        pairs = zip(batcher.history_ids(block), firsts, strict=True)
+        inputs["history_ids"] = np.hstack(
+            [np.where(ids < 0, -1, ids + first) for ids, first in pairs]
+        )
+        block = batcher.only_pooled(block)
+    if (lengths := block.list_lengths).shape[1]:
         held = np.arange(lengths.max(initial=1)) < lengths[:, :, None]
         padded = np.zeros(held.shape, np.int64)
         padded[held] = block.list_ids

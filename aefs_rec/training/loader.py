@@ -122,5 +122,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     for item in vars(value).values():
         if isinstance(item, Tensor):
             yield item
+        elif isinstance(item, list):
+            yield from (one for one in item if isinstance(one, Tensor))
         elif is_dataclass(item):
             yield from tensors_in(item)

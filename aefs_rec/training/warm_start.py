@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchrec.distributed.types import ShardedTensor
 
-from aefs_rec.backbones.inputs import module_name
+from aefs_rec.backbones.attention import module_name
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.admission import TINY
@@ -41,6 +41,7 @@ MAY_CHANGE = {
     "memory",
     "wide_share",
     "task_weights",
+    "history_top",
 }
 """Settings under [model] in which a warm start may differ from the earlier run."""
 

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -9,28 +10,90 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.harness import DEVICE, on_ranks
-from tests.reference import LONGEST, RICH, full_lookup, random_block
-from tests.stepping import make_pipeline, shares, small_config, weights
+from tests.harness import DEVICE, RANKS, on_ranks
+from tests.reference import LONGEST, RICH, full_lookup, random_block, slots
+from tests.stepping import make_pipeline, shares, small_config, train_from, weights
 
 # With 100 rows, a CPU rank multiplies distinct rows. With 1, some rank has none.
-BLOCKS = [random_block(RICH, rows, seed, LONGEST) for seed, rows in enumerate([100, 1, 30])]
+BLOCKS = [random_block(RICH, rows, seed, LONGEST) for seed, rows in enumerate([100, 1, 10])]
+TOP = 3
 MODELS = {
     "none": {"method": "none"},
-    "selecting": {"method": "random", "keep": 1.0, "multi_task": "mmoe", "experts": 3},
+    "selecting": {
+        "method": "random",
+        "keep": 1.0,
+        "multi_task": "mmoe",
+        "experts": 3,
+        "history_top": TOP,
+    },
 }
 SETTINGS = {"table_optimizer": "sgd", "batch_size": 10**6}
 
 
-def embeddings(state, block, table):
-    vectors = full_lookup(RICH, block, state[table])
-    projection = state[f"computed.projections.of_look.weights.{table}"]
-    vectors[:, RICH.names.index("look")] += torch.from_numpy(block.vectors) @ projection
-    return vectors
+def attend(state, table, lists, scores):
+    """One sample's. Each of `lists` is a field, its target's id and its own, newest first."""
+    weights = {
+        name.split(".", 4)[4]: value
+        for name, value in state.items()
+        if name.startswith(f"computed.histories.of_{lists[0][0].name}.lists.")
+    }
+    rows, root = state[table], state[table].shape[1] ** 0.5
+    for field, target, ids in lists:
+        query = weights[f"of_{field.name}.bias.{table}"]
+        if target is not None:
+            query = query + rows[target] @ weights[f"of_{field.name}.query.{table}"]
+        scores = scores + rows[ids] @ query * 8 / root
+    norm = (1 + (2 * scores).exp().sum()).sqrt()
+    strength = (norm / (1 + len(scores)) ** 0.5).log() * 10 / root
+    pooled = {
+        field.name: scores.exp() / norm @ rows[ids]
+        + strength * weights[f"of_{field.name}.strength.{table}"]
+        for field, _, ids in lists
+    }
+    return pooled, scores
+
+
+def attend_to_group(state, group, own, top):
+    """By table and field. `own` has each field's ids."""
+    prefix, lists = f"computed.histories.of_{group[0].name}", []
+    doublings = torch.arange(1.0, min(len(own[group[0].name]), group[0].length) + 1).log2()
+    curve, below = 10 * state[f"{prefix}.recency"], doublings.long()
+    scores = curve[below].lerp(curve[below + 1], doublings - below)
+    for field in group:
+        ids = torch.tensor(own[field.name][::-1][: field.length], dtype=torch.long)
+        target = own[field.target][0] if field.target else None
+        if target == RICH.first_rows[RICH.names.index(field.name)]:
+            target = None  # it is unknown
+        if target is not None:
+            scores = scores + 10 * state[f"{prefix}.lists.of_{field.name}.match"] * (ids == target)
+        lists.append((field, target, ids))
+    pooled = {}
+    if "aux" in state:
+        pooled["aux"], scores = attend(state, "aux", lists, scores)
+        best = scores.argsort(descending=True)[:top]
+        lists, scores = [(field, target, ids[best]) for field, target, ids in lists], scores[best]
+    return pooled | {"main": attend(state, "main", lists, scores)[0]}
+
+
+def embeddings(state, block):
+    """Each table's [samples, fields, width]."""
+    parts = {
+        name: full_lookup(RICH, block, state[name]) for name in ("main", "aux") if name in state
+    }
+    for table, vectors in parts.items():
+        projection = state[f"computed.projections.of_look.weights.{table}"]
+        vectors[:, RICH.names.index("look")] += torch.from_numpy(block.vectors) @ projection
+    for sample, own in groupby(slots(RICH, block), lambda slot: slot[0]):
+        ids = {RICH.names[field]: rows for _, field, rows, _ in own}
+        for group in RICH.parallel_lists:
+            for table, pooled in attend_to_group(state, group, ids, TOP).items():
+                for name, vector in pooled.items():
+                    parts[table][sample, RICH.names.index(name)] = vector
+    return [*parts.values()]
 
 
 def plain_losses(state, block):
-    parts = [embeddings(state, block, table) for table in ("main", "aux") if table in state]
+    parts = embeddings(state, block)
     hidden = state["backbone.first.bias"]
     for at, vectors in enumerate(parts):
         hidden = hidden + torch.einsum(
@@ -91,14 +154,38 @@ def train_each(world):
     return runs
 
 
+@pytest.fixture(scope="module")
+def plain():
+    """By model, once a run has told its initial weights."""
+    return {}
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_training_equals_plain_pytorch(ranks):
-    runs, plain = on_ranks(ranks, train_each)[0], {}
-    for (name, _), (before, losses, after) in runs.items():
+def test_training_equals_plain_pytorch(ranks, plain):
+    for (name, _), (before, losses, after) in on_ranks(ranks, train_each)[0].items():
         if name not in plain:
             plain[name] = train_in_plain_pytorch(before, config_of(name).train)
         assert losses == pytest.approx(plain[name][0], rel=1e-5)
         for key in before.keys() - {"prior", "shift"}:
             expected = plain[name][1][key] - before[key]
-            assert expected.abs().max() > 1e-5, key
+            # A list without a target has no query, and no id of so many meets its equal.
+            unused = ("of_seen_how.query", "of_seen_how.match", "of_met.match")
+            assert expected.abs().max() > 0 or any(part in key for part in unused), key
             assert_close(after[key] - before[key], expected, atol=2e-6, rtol=1e-3, msg=key)
+        # No main row changes but those of the chosen items, and of the other fields.
+        untouched = (plain[name][1]["main"] == before["main"]).all(1)
+        assert after["main"][untouched].equal(before["main"][untouched])
+
+
+def train_on_each_lookup(world):
+    blocks = [random_block(RICH, 40, seed, LONGEST) for seed in range(5)]
+    model = {"wide_share": 0.02, "history_top": TOP}
+    configs = (
+        small_config(model, SETTINGS | {"table_optimizer": "rowwise-adagrad", "lookup": one})
+        for one in ("auto", "device")
+    )
+    return [train_from(0, world, RICH, config, blocks) for config in configs]
+
+
+def test_both_lookups_agree_where_some_items_have_no_main_row():
+    assert_close(*on_ranks(RANKS, train_on_each_lookup)[0], atol=1e-5, rtol=1e-4)

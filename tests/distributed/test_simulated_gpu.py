@@ -28,7 +28,10 @@ MODELS = (
     | {f"aefs-{controller}": {"controller": controller} for controller in ("adafs", "mvfs")}
     | {"budget": {"budget": 0.3, "pinned": ["item"]}, "batch-norm": {"batch_norm": True}}
     | {"earned": {"wide_share": 0.02}}
-    | {"rich": {"wide_share": 0.02, "backbone": "deepfm"}, "rich-none": {"method": "none"}}
+    | {
+        "rich": {"wide_share": 0.02, "history_top": 3, "backbone": "deepfm"},
+        "rich-none": {"method": "none"},
+    }
     | {"rich-mmoe": {"multi_task": "mmoe", "task_weights": [1, 2, 3], "budget": 0.5}}
 )
 
