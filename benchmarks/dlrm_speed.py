@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle, islice
 from statistics import median
 
 import numpy as np
@@ -33,7 +32,9 @@ from aefs_rec.training.progress import local_bytes
 from benchmarks.stock import FusedSharder
 from benchmarks.workloads import CRITEO
 
-FUSED = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.05}
+RATE = 0.05
+FINE_TUNE_RATE = 0.01
+"""Lower, since Adagrad's state starts again."""
 
 
 def batches(world: World, log: SyntheticLog, split: str, rows: int) -> Iterator[Batch]:
@@ -62,9 +63,11 @@ class Contender:
     world: World
     model: DLRMTrain
     selective: bool
+    rate: float = RATE
 
     def __post_init__(self) -> None:
-        sharders = [FusedSharder(dict(FUSED))]
+        fused = {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": self.rate}
+        sharders = [FusedSharder(fused)]
         if self.selective:
             sharders = convert(self.model, sharders)
         self.sharded = DistributedModelParallel(self.model, None, self.world.device, None, sharders)
@@ -103,20 +106,21 @@ def main(
     dim: int = 128,
     hidden: tuple[int, ...] = (256, 128),
     rows: int = 2048,
-    steps: int = 256,
-    fine_tune_steps: int = 64,
+    steps: int = 128,
+    fine_tune_steps: int = 32,
 ) -> None:
     """`rows` is for each rank. The rounds that are timed follow an epoch of `steps`."""
     keep_freed_memory()
     with join_world() as world, own_cores(world):
-        size = steps * rows * world.size
+        size = (steps + fine_tune_steps) * rows * world.size
         log = SyntheticLog(CRITEO[13:], contexts=1, planted=8, skew=1.1, rows=size)
         train, test = (list(batches(world, log, split, rows)) for split in ("train", "test"))
+        train, new = train[:steps], train[steps:]
         pair = [Contender(world, dlrm(log, dim, hidden), one) for one in (False, True)]
         first, aucs = zip(*((one.train(train), one.auc(test)) for one in pair), strict=True)
-        later = Contender(world, unshard(pair[0].sharded), selective=True)
+        later = Contender(world, unshard(pair[0].sharded), True, FINE_TUNE_RATE)
         at_once = later.auc(test)
-        later.train(list(islice(cycle(train), fine_tune_steps)))
+        later.train(new)
         tuned = later.auc(test)
         pair[1].model.model.sparse_arch.embedding_bag_collection.steps.fill_(100_000)
         rounds = [[one.train(train[:16]) for one in pair] for _ in range(5)]
@@ -130,7 +134,7 @@ def main(
                 f"{max(ratios):.2f}; {first[0] / first[1]:.2f} in the first epoch), "
                 f"{our_bytes / stock_bytes:.0%} of the memory, AUC {aucs[1]:.4f}\n"
                 f"Converted after training: AUC {at_once:.4f}, and {tuned:.4f} after "
-                f"{fine_tune_steps} steps"
+                f"{len(new)} steps on new rows"
             )
 
 
