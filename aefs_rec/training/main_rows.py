@@ -66,10 +66,12 @@ def with_share(config: Config, places: int, ids: float | None = None) -> Config:
 
 
 def grown(config: Config, data: Prepared, least: float) -> Config:
-    """For a warm start: its share, or more if more ids now occur so often over all days."""
+    """For a warm start: its share, or more if more of today's ids occur so often, at today's
+    rate, in all the days' rows."""
     days = History(data.encoder, data.folder).notes.trained
     places = RowLayout.of(data.schema.total_rows).places
-    ids = frequent_ids(data, least, max(sum(rows for _, rows in days), data.rows["train"])).sum()
+    today = min(data.rows["train"] / max(sum(rows for _, rows in days), 1), 1)
+    ids = frequent_ids(data, least * today).sum()
     if SET_PLACES * ids / places <= (ways_for(config.model.wide_share) or SET_PLACES):
         return config
     return with_share(config.updated({"model": {"wide_share": 1.0}}), places, ids)
@@ -82,11 +84,10 @@ def most_used(schema: Schema, blocks: Sequence[Block]) -> NDArray[np.int64]:
     return ids[np.argsort(-counts, kind="stable")]
 
 
-def frequent_ids(data: Prepared, least: float, among: int | None = None) -> NDArray[np.float64]:
+def frequent_ids(data: Prepared, least: float) -> NDArray[np.float64]:
     """For each of the schema's tables: how many ids occur at least so often in the training rows.
 
     In a list, an occurrence counts as its squared gradient does: by the combiner's factor, squared.
-    With `among`, the training rows are taken as a sample of that many.
     """
     schema, stride = data.schema, -(-data.schema.total_rows // COUNTED_IDS)
     counts, rows, entries = np.zeros(schema.total_rows // stride + 1), 0, 0
@@ -103,7 +104,7 @@ def frequent_ids(data: Prepared, least: float, among: int | None = None) -> NDAr
         bounds = -(-np.append(0, sizes.cumsum()) // stride)
         return stride * np.diff(np.flatnonzero(counts >= count).searchsorted(bounds))
 
-    wanted = least * rows / (among or data.rows["train"])
+    wanted = least * rows / data.rows["train"]
     seen = max(wanted, min(least, LEAST_COUNT))
     many, fewer = with_count(seen), with_count(2 * seen)
     # Below what the sample can see, each halving of the count is taken to add as many times more.
