@@ -5,6 +5,9 @@ import sys
 from contextlib import suppress
 from typing import NoReturn
 
+MISTAKE = 2
+"""The exit code after a `UserError`. No launcher runs such a job again."""
+
 
 class UserError(Exception):
     """A mistake in the user's input or settings. The message says how to mend it."""

@@ -9,21 +9,36 @@ import time
 from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psutil
 from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
+from torch.distributed.launcher import api
 
 from aefs_rec.distributed.process import terminate_with_parent
 from aefs_rec.distributed.rendezvous import STORE_VARIABLE
-from aefs_rec.errors import exit_now
+from aefs_rec.errors import MISTAKE, exit_now
 
 STUCK_SECONDS = 5
 
 
+class _Agent(LocalElasticAgent):
+    """Does not restart after a user's mistake. Ending closes the rendezvous for other hosts too."""
+
+    def _monitor_workers(self, worker_group: Any) -> Any:
+        result = super()._monitor_workers(worker_group)
+        if any(failure.exitcode == MISTAKE for failure in result.failures.values()):
+            self._remaining_restarts = 0
+        return result
+
+
 def main(arguments: list[str]) -> int:
     flags = torchrun.parse_args(arguments)
+    vars(api)["LocalElasticAgent"] = _Agent  # torchrun has no setting for its agent
     with ExitStack() as stack:
         if os.environ.get("TORCHX_JOB_ID", "").startswith("local_cwd:"):
             terminate_with_parent()
@@ -40,6 +55,10 @@ def main(arguments: list[str]) -> int:
             return 128 + stop.sigval
         except ChildFailedError as error:
             return _report(error)
+        except RendezvousError as error:
+            cause = str(error) or type(error).__name__
+            print(f"aefs: another host has ended, or cannot be reached: {cause}", file=sys.stderr)
+            return 1
     return 0
 
 
@@ -69,6 +88,8 @@ def _exit_if_cut_off(patience: float) -> None:
 
 def _report(error: ChildFailedError) -> int:
     """The first failed rank's exit code. Names the signal that killed it, if one did."""
+    if any(failure.exitcode == MISTAKE for failure in error.failures.values()):
+        return MISTAKE
     rank, failure = error.get_first_failure()
     if failure.exitcode >= 0:
         return failure.exitcode

@@ -7,17 +7,31 @@ in that folder, by which the next one tells a killed writer's scratch from a run
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 
-from aefs_rec.errors import JobFailure
+from aefs_rec.errors import JobFailure, UserError
 
 SCRATCH = ".aefs-scratch-"
+
+
+def local_path(place: Path | str) -> Path:
+    """A path, or a `file:` URI's. Any other URI is refused, even if `Path` has eaten a slash."""
+    text = str(place)
+    if not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+        return Path(place)
+    if file := re.fullmatch(r"(?i)file:(?://(?:localhost)?)?(/(?!/).*)", text):
+        return Path(unquote(file[1]))
+    raise UserError(
+        f"{text} is a URI, which only input data may be. Give a path on a mounted file system."
+    )
 
 
 @contextmanager

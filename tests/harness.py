@@ -15,6 +15,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
@@ -142,12 +143,12 @@ def _job(rank, folder, size, arguments, sabotage):
     _command(folder / str(rank), arguments)
 
 
-def until(condition, timeout=180):
+def until(condition, timeout=180, pause=0.005):
     """Wait for `condition()` to hold."""
     deadline = time.monotonic() + timeout
     while not condition():
         assert time.monotonic() < deadline, f"still waiting after {timeout} s"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def _run_all(processes, timeout):
@@ -202,6 +203,22 @@ def launched(*command, log):
             with suppress(psutil.NoSuchProcess):
                 leftover.kill()
         process.wait()
+
+
+def system(command):
+    subprocess.run(command.split(), check=True, timeout=30)
+
+
+@contextmanager
+def made(command, undo):
+    try:
+        system(command)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"`{command}` needs privileges")
+    try:
+        yield
+    finally:
+        system(undo)
 
 
 def _environment():

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from aefs_rec.storage import replacing, write_whole
+from aefs_rec.errors import UserError
+from aefs_rec.storage import local_path, replacing, write_whole
 
 
 def make_folder(path, text):
@@ -34,3 +35,12 @@ def test_a_running_writer_is_left_alone_and_a_failed_one_changes_nothing(tmp_pat
             other.write_text("half")
             raise KeyError
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"first": "whole"}
+
+
+def test_only_a_local_files_uri_is_a_path():
+    for uri in ("file:///a%20b/c", "file://localhost/a b/c", Path("file:///a%20b/c")):
+        assert local_path(uri) == Path("/a b/c")
+    assert local_path("runs/12:30/a%20b") == Path("runs/12:30/a%20b")
+    for uri in ("s3://a/b", Path("s3://a/b"), "file://host/a"):
+        with pytest.raises(UserError, match="is a URI"):
+            local_path(uri)

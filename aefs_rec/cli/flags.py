@@ -9,6 +9,7 @@ import msgspec
 import tyro
 
 from aefs_rec.config.run import PRESETS, Config, load_config
+from aefs_rec.storage import local_path
 
 T = TypeVar("T")
 
@@ -28,6 +29,21 @@ def _booleans_as_in_toml(
         instance_from_str=lambda words: words[0].lower() == "true",
         is_instance=lambda value: isinstance(value, bool),
         str_from_instance=lambda value: [str(value).lower()],
+    )
+
+
+@_registry.primitive_rule
+def _paths_not_uris(
+    info: tyro.constructors.PrimitiveTypeInfo,
+) -> tyro.constructors.PrimitiveConstructorSpec[Path] | None:
+    if info.type is not Path:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="PATH",
+        instance_from_str=lambda words: local_path(words[0]),
+        is_instance=lambda value: isinstance(value, Path),
+        str_from_instance=lambda value: [str(value)],
     )
 
 
@@ -60,7 +76,7 @@ F = TypeVar("F", bound=ConfigFlags)
 
 def parse_with_config(command: str, kind: type[F], arguments: list[str]) -> F:
     early = argparse.ArgumentParser(f"aefs {command}", add_help=False, allow_abbrev=False)
-    early.add_argument("--config", type=Path)
+    early.add_argument("--config", type=local_path)
     early.add_argument("--preset")
     sources, _ = early.parse_known_args(arguments)
     flags = parse(command, kind, arguments, default=kind.defaults(sources.config, sources.preset))

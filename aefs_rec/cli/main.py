@@ -14,7 +14,7 @@ from aefs_rec.distributed.process import (
     quiet_dependencies,
     terminate_with_parent,
 )
-from aefs_rec.errors import JobFailure, UserError, exit_now
+from aefs_rec.errors import MISTAKE, JobFailure, UserError, exit_now
 
 COMMANDS = {
     "init": ("training", "Draft a config from a data file"),
@@ -66,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
         if not is_first_rank():
             time.sleep(10)  # if rank 0 has the same error, it reports it and the job ends
         print(f"aefs: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(MISTAKE)
     except JobFailure as failure:
         exit_now(str(failure), 1)
     except BrokenPipeError:  # as after `| head`

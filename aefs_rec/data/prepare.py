@@ -57,6 +57,7 @@ from aefs_rec.features.encoder import (
 )
 from aefs_rec.features.schema import among, name_some
 from aefs_rec.features.vocabulary import Calendar, Keys, Seen
+from aefs_rec.storage import local_path
 
 _log = logging.getLogger(__name__)
 _CACHE_VERSION = 10
@@ -73,7 +74,7 @@ _NUMBER_SAMPLE = 2**17
 
 def cache_folder(config: DataConfig) -> Path:
     if config.cache:
-        return Path(config.cache).expanduser().absolute()
+        return local_path(config.cache).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aefs-rec"
 
 

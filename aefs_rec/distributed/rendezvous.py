@@ -11,6 +11,7 @@ import uuid
 from contextlib import suppress
 from datetime import timedelta
 from hashlib import sha256
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -18,13 +19,16 @@ import msgspec
 import psutil
 import torch.distributed as dist
 
-from aefs_rec.errors import JobFailure, UserError, exit_now
+from aefs_rec.errors import MISTAKE, JobFailure, UserError, exit_now
 
 STORE_VARIABLE = "AEFS_STORE_FILE"
 """Set by the launcher of a single-host job to the path of the ranks' `FileStore`."""
 MIN_RENDEZVOUS_SECONDS = 60
 POLL_SECONDS = 0.5
 ANSWER_SECONDS = 3.0
+BEAT_POLLS, SILENT_BEATS = 10, 6
+"""A rank that misses so many heartbeats is lost. Not seconds: a whole job may be suspended."""
+_DONE = 2**40
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -138,6 +142,7 @@ class RollCall:
 
     A failed collective says only that some peer was late or gone. So each rank keeps a thread that
     answers through the store. If `may_exit`, it also ends a process whose main thread is stuck.
+    NCCL may not notice a dead peer at all, so that thread also listens for the next rank's.
     """
 
     def __init__(
@@ -167,24 +172,42 @@ class RollCall:
         if own.state == "failed" and not isinstance(error, JobFailure):
             return error
         if self._verdict is None and own.state == "waiting":
-            return JobFailure(
-                f"{self._name(self._rank)} lost contact with the rendezvous at {self._name(0)}: "
-                f"that host has failed or the network is cut. {own.detail}"
-            )
+            return self._lost_contact(own.detail)
         return self._verdict or error
+
+    def _lost_contact(self, detail: str = "") -> Exception:
+        return JobFailure(
+            f"{self._name(self._rank)} lost contact with the rendezvous at {self._name(0)}: "
+            f"that host has failed or the network is cut. {detail}"
+        )
+
+    def _listen(self) -> None:
+        """Until this rank has an error or is done, or another has an error or is silent."""
+        own, neighbour = (f"beat/{(self._rank + at) % len(self._hosts)}" for at in (0, 1))
+        last, silent, polls = 0, 0, count(1)
+        while not self._wake.wait(POLL_SECONDS) and not self._store.check(["alarm"]):
+            if next(polls) % BEAT_POLLS == 0:
+                self._store.add(own, 1)
+                beats = self._store.add(neighbour, 0)
+                last, silent = beats, silent + 1 if last == beats < _DONE else 0
+                if silent >= SILENT_BEATS and self._may_exit:
+                    return
+        if self._wake.is_set() and self._own is None:
+            self._store.add(own, _DONE)
 
     def _watch(self) -> None:
         try:
-            while not self._wake.wait(POLL_SECONDS) and not self._store.check(["alarm"]):
-                pass
+            self._listen()
             if self._wake.is_set() and self._own is None:
                 return
             self._verdict = verdict = self._judge(self._call())
-        except RuntimeError:  # the store is gone, and the next collective will fail too
-            return
+        except RuntimeError:  # the store is gone, which gloo will notice and NCCL may not
+            if self._wake.wait(SILENT_BEATS * BEAT_POLLS * POLL_SECONDS):
+                return
+            verdict = self._lost_contact()
         if self._may_exit and not self._wake.wait(1):  # the rank at fault prints first
             mistake = isinstance(verdict, UserError)
-            exit_now(None if mistake and self._rank else str(verdict), 2 if mistake else 1)
+            exit_now(None if mistake and self._rank else str(verdict), MISTAKE if mistake else 1)
 
     def _call(self) -> dict[int, Answer]:
         self._store.set("alarm", "")

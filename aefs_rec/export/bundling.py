@@ -30,7 +30,7 @@ from aefs_rec.serving.bundle import Description, stored_dtype, write_table
 from aefs_rec.serving.predictor import Predictor
 from aefs_rec.serving.scorer import SCORING_ROWS, Scorer
 from aefs_rec.serving.shortlist import MANY_ITEMS
-from aefs_rec.storage import replacing, scratch_beside, write_json
+from aefs_rec.storage import local_path, replacing, scratch_beside, write_json
 from aefs_rec.text import size_text, titled
 from aefs_rec.training.saved_model import SavedModel
 
@@ -117,13 +117,13 @@ def export(
     backbones: Collection[str] = (),
 ) -> Report:
     """Write the run's best model to the folder `out`, replacing any bundle that is there."""
-    options, out = options or ExportOptions(), Path(out).resolve()
+    options, out = options or ExportOptions(), local_path(out).resolve()
     if (options.user_column or options.item_column) and not options.catalogue:
         raise UserError("--user-column and --item-column describe the catalogue: add --catalogue.")
     _check_destination(out)
     if options.onnx:
         require_onnx()
-    model = SavedModel(Path(run), backbones)
+    model = SavedModel(local_path(run), backbones)
     check_not_input(out, options.data)
     blocks = _labelled_sample(model, options)
     check_not_input(out, *filter(exists, model.config.data.locations))

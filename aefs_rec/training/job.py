@@ -24,6 +24,7 @@ from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Recipe
 from aefs_rec.metrics import auc
+from aefs_rec.storage import local_path
 from aefs_rec.training.evaluate import ShardedScorer
 from aefs_rec.training.lineage import Start, add_lineage
 from aefs_rec.training.main_rows import can_earn, grown, with_share
@@ -59,6 +60,7 @@ def run_job(
 
     `source` is the file from which the config was read, and which is never written.
     """
+    out = out and local_path(out)
     with join_world(config.train.device, config.train.timeout) as world:
         data = world.patiently(lambda: data_of_run(config, out))
         with tuning(world):
@@ -125,7 +127,7 @@ def train_on(
         data = search.kept_data()
     start = None
     if config.train.warm_start and not world.on_first(folder.has_begun):
-        earlier = RunFolder(Path(config.train.warm_start), folder.backbones)
+        earlier = RunFolder(local_path(config.train.warm_start), folder.backbones)
         check_warm_start(config, data, earlier, world)
         start = Start.measure(earlier, data, world).save
     with (
@@ -162,7 +164,7 @@ def earlier_history(config: Config, out: Path | str | None) -> History | None:
         return None
     if out and (own := RunFolder(Path(out))).has_begun():
         return own.started_from()
-    earlier = RunFolder(Path(config.train.warm_start), config.model.backbones)
+    earlier = RunFolder(local_path(config.train.warm_start), config.model.backbones)
     history = earlier.history()
     return history if history.folder else _recovered(earlier, history, config.data)
 
@@ -218,7 +220,7 @@ def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Confi
     if "valid" in data.reused:  # Nothing would tell when a later pass begins to overfit.
         config = config.updated({"train": {"epochs": 1, "validations_per_epoch": 1}})
     if inherits := bool(config.train.warm_start and can_earn(config) and not stored):
-        earlier = Path(config.train.warm_start or "")
+        earlier = local_path(config.train.warm_start or "")
         stored = world.on_first(lambda: _stored_settings(earlier, config))
     if stored and config.model.wide_share is None:
         config = config.updated({"model": {"wide_share": stored.model.wide_share}})

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, count, islice, repeat
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -29,6 +28,7 @@ from aefs_rec.metrics import (
 )
 from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from aefs_rec.serving.scorer import SCORING_ROWS
+from aefs_rec.storage import local_path
 from aefs_rec.training.checkpoint import Checkpoints
 from aefs_rec.training.evaluate import (
     ShardedScorer,
@@ -257,7 +257,7 @@ class Trainer:
                 self.models.check(best.step)
             logger.info("Resuming %s from step %d.", self.folder.path, step)
         elif self.settings.warm_start:
-            earlier = RunFolder(Path(self.settings.warm_start), self.folder.backbones)
+            earlier = RunFolder(local_path(self.settings.warm_start), self.folder.backbones)
             warm_start(self.pipeline, self.data.encoder, earlier, Lineage.of(self.folder))
             for warning in earlier.warnings():
                 logger.warning("%s: %s", earlier.path, warning)

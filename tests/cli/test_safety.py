@@ -274,3 +274,15 @@ def test_a_runs_config_is_not_rewritten_when_it_is_the_input(run):
     (config := run / "config.toml").write_text(text := "# Mine\n" + config.read_text())
     succeed("train", "--config", config, "--train.epochs", 3, "--out", run)
     assert config.read_text() == text
+
+
+def test_a_uri_to_write_to_is_a_file_or_is_refused(tmp_path):
+    log(600).to_parquet(rows := tmp_path / "rows.parquet")
+    succeed(*training(rows, (run := tmp_path / "my run").as_uri(), "--train.max-steps", 2))
+    assert runs.metrics(run)["run"] == str(run)
+    for command in (
+        training(rows, "s3://bucket/run"),
+        training(rows, tmp_path / "other", "--data.cache", "gs://bucket/cache"),
+        ["predict", run, rows, "--out", "hdfs://host/scores.csv"],
+    ):
+        assert "is a URI" in refused(*command)

@@ -1,36 +1,19 @@
 """Faults of the hosts themselves: a cut link and a full disk. These need root."""
 
 import os
-import subprocess
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import pytest
 
-from tests.harness import launched, until
+from tests.harness import launched, made, system, until
 from tests.runs import After, metrics, saved_steps, train, train_flags
 
 pytestmark = pytest.mark.faults
 
 TIMEOUT = 10
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
-
-
-def system(command):
-    subprocess.run(command.split(), check=True, timeout=30)
-
-
-@contextmanager
-def made(command, undo):
-    try:
-        system(command)
-    except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"`{command}` needs privileges")
-    try:
-        yield
-    finally:
-        system(undo)
 
 
 @pytest.fixture

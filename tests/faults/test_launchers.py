@@ -59,7 +59,11 @@ def test_a_restart_resumes_by_itself(log, tmp_path):
     assert metrics(run)["steps"] == 200
 
 
-def test_a_mistake_gives_one_message_and_no_traceback():
-    done = launch(*torchx("1x2", "--data.path", "nowhere.csv", "--data.label", "click"))
-    assert (done.returncode, done.stderr.count("aefs: ")) == (1, 1), done.stderr
+@pytest.mark.parametrize("shape", ["1x2", "2x1"])
+def test_a_mistake_gives_one_message_and_no_traceback_and_is_not_retried(shape):
+    flags = ("--data.path", "nowhere.csv", "--data.label", "click")
+    done = launch(*torchx(shape, *flags, retries=3))
+    assert done.returncode == 1
+    assert shape != "1x2" or done.stderr.count("aefs: ") == 1
+    assert 1 <= done.stderr.count("nowhere.csv: no such") <= int(shape[0]), done.stderr
     assert "Traceback" not in done.stderr

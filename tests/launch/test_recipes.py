@@ -36,6 +36,7 @@ def test_one_host(dry_run):
     request = dry_run("host")
     assert "aefs_rec.launcher" in request
     assert "local_cwd://" in request
+    assert "'PET_MAX_RESTARTS': '3'" in request
 
 
 def test_slurm(dry_run):
@@ -44,7 +45,10 @@ def test_slurm(dry_run):
     assert len(replicas) == 3
     for line in replicas:
         assert {"--gpus-per-task=4", "--cpus-per-task=16", "--mem=65536"} < set(line.split())
-    assert script.count("exec python3 -m aefs_rec.launcher --max_restarts 3") == 3
+        assert {"--ntasks=1", "--signal=TERM@300"} < set(line.split())
+    assert script.count("exec python3 -m aefs_rec.launcher --rdzv") == 3
+    assert "max_restarts" not in script.lower()  # or each of Slurm's retries would have its own
+    assert script.index("if [ $exitcode -eq 2 ]; then exit 2") < script.index("scontrol requeue")
     assert script.count("aefs_rec/train.py --model.dim 8") == 3
     assert "TORCHX_MAX_RETRIES=3" in script
 
@@ -66,6 +70,11 @@ def test_kubernetes(dry_run):
         ]
         assert container["volumeMounts"][-1]["mountPath"] == "/app/runs"
         assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "aefs-rec"}
+        assert pod["securityContext"]["fsGroup"] == 1000
+        assert pod["terminationGracePeriodSeconds"] == 300
+        assert {"name": "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "value": "300"} in container["env"]
+        assert task["policies"][0] == {"exitCode": 2, "action": "TerminateJob"}
+        assert {"event": "PodEvicted", "action": "RestartJob"} in task["policies"]
 
 
 def test_too_few_gpus_are_refused_before_the_job_queues(dry_run, capsys):

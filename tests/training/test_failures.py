@@ -49,6 +49,18 @@ def test_a_faulty_rank_is_named_in_time(log, tmp_path, fault, cause, codes):
     assert saved_steps(tmp_path) == [10]
 
 
+def die_unnoticed(rank):
+    """The other rank waits as in NCCL, where no error tells it that its peer is gone."""
+    rendezvous.POLL_SECONDS, rendezvous.ANSWER_SECONDS = 0.02, 0.5
+    After(11, runs.die if rank else runs.hang, rank)(rank)
+
+
+def test_a_dead_rank_ends_the_job_even_if_no_collective_fails(log, tmp_path):
+    with Job(2, "train", *train_flags(log, tmp_path), sabotage=die_unnoticed) as job:
+        assert job.wait(timeout=120) == [1, -9]
+        assert "No answer from rank 1" in job.log()
+
+
 def start_rank_0_only(rank):
     rendezvous.MIN_RENDEZVOUS_SECONDS = 1
     if rank:
