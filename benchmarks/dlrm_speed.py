@@ -28,7 +28,7 @@ from aefs_rec.data.synthetic import LABEL, SyntheticLog
 from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.metrics import auc
-from aefs_rec.training.progress import local_bytes
+from aefs_rec.training.checkpoint import local_bytes
 from benchmarks.stock import FusedSharder
 from benchmarks.workloads import CRITEO
 

@@ -324,9 +324,9 @@ def _stand_in_for_fbgemm():
     """The tables stay TorchRec's CPU ones."""
     build, look_up = TrainerStore.__init__, TableStore._look_up
 
-    def on_cpu(store, ids, widths, config, world, ways=None):
+    def on_cpu(store, ids, widths, config, world, ways=None, blank=False):
         store.simulated = world.device.type == "sim"
-        build(store, ids, widths, config, replace(world, device=torch.device("cpu")), ways)
+        build(store, ids, widths, config, replace(world, device=torch.device("cpu")), ways, blank)
 
     def simulated(read):
         def on_device(store, name):

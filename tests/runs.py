@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from aefs_rec.data.source import encode_files
 from aefs_rec.metrics import sigmoid
-from aefs_rec.training import checkpoint
+from aefs_rec.training import checkpoint, saving
 from aefs_rec.training.evaluate import TrainedRun
 from aefs_rec.training.progress import Progress
 from aefs_rec.training.run_folder import RunFolder
@@ -91,10 +91,14 @@ def saved_steps(run, kind="checkpoints"):
 
 
 def stored(run, kind="checkpoints"):
-    """The tensors of a run's last snapshot, as torch's own converter reads them."""
-    file = run.with_suffix(".pt")
-    dcp_to_torch_save(max((run / kind).glob("step-*")), file)
-    return torch.load(file)
+    """The tensors of a run's last save, as torch's own converter reads them if it is whole."""
+    file, step = run.with_suffix(".pt"), saved_steps(run, kind)[-1]
+    saved = checkpoint.Checkpoint(run / kind, step, RunFolder(run).identity())
+    dcp_to_torch_save(saved.path, file)
+    whole = {name: one for name, one in torch.load(file).items() if not name.startswith("changes.")}
+    return whole | {
+        name: saved.rows_of(name, range(saved.shape(name)[0])) for name in saved.changed
+    }
 
 
 def assert_same_outcome(run, other):
@@ -108,6 +112,12 @@ def assert_same_outcome(run, other):
 def small_pieces(rank):
     """Cut even these tables into several."""
     checkpoint.PIECE_BYTES = 5000
+
+
+def as_if_large(rank):
+    """Save even these tables in the background, and as their changed rows."""
+    small_pieces(rank)
+    saving.LARGE_BYTES = 0
 
 
 class After:

@@ -36,6 +36,8 @@ class TrainConfig(Section, frozen=True):
     """How often the model is validated, and kept if it is the best so far."""
     checkpoint_every: Positive = 5000
     """Steps between checkpoints."""
+    save_memory: Weight | None = None
+    """GB a rank may copy, to save in the background. Without it, half of its free host memory."""
     warm_start: str | None = None
     """An earlier run's folder. Training starts from its best model, on this run's data."""
     learning_rate: Rate = 1e-3

@@ -232,16 +232,22 @@ def free_memory(device: torch.device, ranks_on_host: int) -> tuple[int, int | No
     gc.collect()  # TorchRec's modules hold reference cycles
     torch.cuda.empty_cache()
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-    return _free_host_memory(ranks_on_host), gpu
+    return _free_host_memory(ranks_on_host, 0), gpu
 
 
-def _free_host_memory(ranks_on_host: int) -> int:
+def spare_host_memory(ranks_on_host: int) -> int:
+    """What a rank that holds its tables could still take."""
+    return _free_host_memory(ranks_on_host, psutil.Process().memory_info().rss)
+
+
+def _free_host_memory(ranks_on_host: int, held: int) -> int:
     """Its share of what the host has free, and of what Slurm or Kubernetes grants its replica."""
     replica = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     shares = [psutil.virtual_memory().available // ranks_on_host]
     with suppress(OSError):
         group = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
-        shares += [limit // replica for limit in group_limits(Path("/sys/fs/cgroup"), Path(group))]
+        limits = group_limits(Path("/sys/fs/cgroup"), Path(group))
+        shares += [limit // replica - held for limit in limits]
     return min(shares)
 
 

@@ -13,13 +13,15 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from aefs_rec.distributed.world import World
 
+T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TERMINATED = 128 + signal.SIGTERM
 """The exit code after SIGTERM. It is not 0, so that a scheduler runs the job again."""
@@ -78,6 +80,20 @@ def quiet_dependencies() -> Iterator[None]:
             stack.callback((logger := logging.getLogger(name)).setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         yield
+
+
+def in_background(action: Callable[[], T]) -> Future[T]:
+    """On a thread of its own, which does not keep a failed job's process alive."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, name="aefs-background", daemon=True).start()
+    return outcome
 
 
 def terminate_with_parent() -> None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torchrec import KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embedding_types import KJTList
@@ -28,7 +29,7 @@ from aefs_rec.distributed.planner import (
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.all_to_all import Owned, Request, Router
 from aefs_rec.embedding.inverse_index import bag_sums
-from aefs_rec.embedding.layout import NO_WAY, SET_PLACES, RowLayout, initial_rows
+from aefs_rec.embedding.layout import CHANGED, NO_WAY, SET_PLACES, RowLayout, initial_rows
 
 BLOCK_ROWS = 1 << 14
 """Passes over a whole table take this many rows at a time."""
@@ -52,6 +53,10 @@ class TableStore:
         """`ignores_zeros` is whether the optimizer leaves a row alone if its gradient is zero."""
         self._ignores_zeros = ignores_zeros
         self._collections, self.widths, self.wire_dtype = collections, widths, wire_dtype
+        self.changed: dict[str, Tensor] = {}
+        """If tracked, by table: a byte for each row, which any change sets to `CHANGED`."""
+        self.is_initial = False
+        """Whether the rows have their initial values, as long as no step has been taken."""
         full = collections["aux" if "aux" in collections else "main"]
         shards = full.module_sharding_plan[TABLE].sharding_spec.shards
         self.layout = RowLayout.of(sum(shard.shard_sizes[0] for shard in shards))
@@ -77,7 +82,7 @@ class TableStore:
 
     def rewrite(self, name: str, change: Callable[[NDArray[np.int64], Tensor], Tensor]) -> None:
         """Replace this rank's rows, a few at a time, by `change(ids, [rows, width])`."""
-        first, width = self.first_place, self.widths[name]
+        first, width, self.is_initial = self.first_place, self.widths[name], False
         for block in self._shard(name).split(BLOCK_ROWS):
             block[:, :width] = change(self.layout.ids_at(first, len(block)), block[:, :width])
             block[:, width:] = 0
@@ -119,9 +124,22 @@ class TableStore:
             owned = self.admission.main_rows(owned)
         if not len(owned.rows) or not len(shard):
             return shard.new_zeros(len(owned), shard.shape[1]), lambda gradient: None
-        if (adagrad := self._on_host.get(name)) and not request.padded:
+        sums, update = self._read(name, owned, request.padded)
+
+        def mark_and_update(gradient: Tensor) -> None:
+            # Not when they are read: a save may come between the two.
+            self.changed[name].index_fill_(0, owned.rows.long(), CHANGED)
+            update(gradient)
+
+        return sums, mark_and_update if name in self.changed else update
+
+    def _read(
+        self, name: str, owned: Owned, padded: bool
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
+        shard = self._shard(name)
+        if (adagrad := self._on_host.get(name)) and not padded:
             return bag_sums(shard, owned.rows, owned.offsets), partial(adagrad.step, owned)
-        if torch.is_grad_enabled() and (self._ignores_zeros or not request.padded):
+        if torch.is_grad_enabled() and (self._ignores_zeros or not padded):
             sums = self._look_up(name, owned)
             return sums.detach(), partial(sums.backward, retain_graph=True)
 
@@ -149,7 +167,13 @@ class TableStore:
     def review(self, halted: Tensor, merit: Tensor) -> None:
         """Give the main rows to those of this rank's places that have the most `merit`."""
         assert self.admission is not None
+        self._mark_fading()  # some of these are now given up
         self.admission.review(merit, self._shard("main"), self._states("main"), halted)
+        self._mark_fading()
+
+    def _mark_fading(self) -> None:
+        if self.admission is not None and (marks := self.changed.get("main")) is not None:
+            marks.masked_fill_(self.admission.fades.view(-1) > 0, CHANGED)
 
     def admit(self, merit: Tensor) -> None:
         """Start afresh, with empty rows for the places that have the most."""
@@ -180,6 +204,15 @@ class TableStore:
         return [one.local_shards()[0].tensor for one in parts if isinstance(one, ShardedTensor)]
 
 
+class _WithoutRandomRows(TorchFunctionMode):
+    """TorchRec fills every table with random numbers, twice, and has no setting against it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.uniform_, torch.nn.init.uniform_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 class TrainerStore(TableStore):
     """The trainer's own tables: planned, sharded and initialised."""
 
@@ -190,15 +223,19 @@ class TrainerStore(TableStore):
         config: TrainConfig,
         world: World,
         ways: int | None = None,
+        blank: bool = False,
     ) -> None:
+        """`blank` tables are about to be loaded, and so get no initial values."""
         places = RowLayout.of(ids).places
-        self.sharded = DistributedModelParallel(
-            meta_collections(places, widths, ways),
-            device=world.device,
-            plan=plan_tables(places, widths, config, world, ways),
-            sharders=[SelectiveSharder.of(config)],
-            init_data_parallel=False,
-        )
+        plan = plan_tables(places, widths, config, world, ways)
+        with _WithoutRandomRows():
+            self.sharded = DistributedModelParallel(
+                meta_collections(places, widths, ways),
+                device=world.device,
+                plan=plan,
+                sharders=[SelectiveSharder.of(config)],
+                init_data_parallel=False,
+            )
         wire_dtype = getattr(torch, config.wire_precision if world.size > 1 else "float32")
         ignores_zeros = config.table_optimizer != "adam"
         super().__init__(
@@ -209,9 +246,11 @@ class TrainerStore(TableStore):
                 table = self._shard(name), self.squares(name)
                 self._on_host[name] = HostAdagrad(*table, config.table_rate, config.table_eps)
         # A row's value follows from its id, and so not from the number of ranks.
-        for name, initial in initial_rows(self.layout, widths, config, ways).items():
+        self.initial = initial_rows(self.layout, widths, config, ways)
+        for name, initial in () if blank else self.initial.items():
             if initial.bound:
                 self.rewrite(name, lambda ids, _: torch.from_numpy(initial(ids)))  # noqa: B023
+        self.is_initial = not blank
 
     def state(self) -> dict[str, Any]:
         """The weights, in place, as `torch.distributed.checkpoint` takes them."""
@@ -227,6 +266,12 @@ class TrainerStore(TableStore):
         earns an id its main row."""
         return self._states(name)[0]
 
+    def track_changes(self) -> None:
+        """From the initial values on."""
+        for name in self.widths:
+            marks = torch.zeros(len(self._shard(name)), dtype=torch.uint8, device=self.device)
+            self.changed[name] = marks if self.is_initial else marks.fill_(CHANGED)
+
     def set_rate(self, rate: float) -> None:
         for group in self.sharded.fused_optimizer.param_groups:
             group["lr"] = rate
@@ -240,6 +285,8 @@ class TrainerStore(TableStore):
         A row is multiplied by exp(-strength / (the root of its squared gradients + eps)), so rare
         ids lose most. Rows that never had a gradient stay as they began: bundles leave those out.
         """
+        if (marks := self.changed.get(name)) is not None:
+            marks.masked_fill_((self.squares(name) > 0).to(marks.device), CHANGED)
         blocks = self._shard(name).split(FILL_ROWS), self.squares(name).split(FILL_ROWS)
         for block, squares in zip(*blocks, strict=True):
             factors = (-strength / (squares.sqrt() + eps)).exp().where(squares > 0, 1.0)

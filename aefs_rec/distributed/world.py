@@ -1,9 +1,8 @@
 """This process's place in the job: its rank, its device and its process groups."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from aefs_rec.config.training import DeviceName
-from aefs_rec.distributed.process import default_environment, quiet_dependencies
+from aefs_rec.distributed.process import default_environment, in_background, quiet_dependencies
 from aefs_rec.distributed.rendezvous import RankInfo, RollCall, interface_variables, rendezvous
 from aefs_rec.errors import JobFailure, UserError
 
@@ -37,6 +36,8 @@ class World:
     """For objects and CPU tensors, from the main thread."""
     loader_group: dist.ProcessGroup
     """For the loader's thread alone, whose calls interleave freely with the main thread's."""
+    saver_group: dist.ProcessGroup
+    """Likewise for checkpoints, which may be written in the background."""
 
     @property
     def readers(self) -> int:
@@ -94,16 +95,7 @@ class World:
         """Run `action` on every rank, however long it takes, while still noticing a lost rank."""
         if self.size == 1:
             return action()
-        outcome: Future[T] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(action())
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=work, name="aefs-patient", daemon=True).start()
-        running = True
+        outcome, running = in_background(action), True
         while running:
             running = self.anywhere(not wait([outcome], 0.05).done)
             error = outcome.exception() if outcome.done() else None
@@ -151,7 +143,7 @@ def join_world(
                 dist.init_process_group(
                     BACKENDS[kind], store=store, rank=rank, world_size=size, timeout=limit
                 )
-            groups = [dist.new_group(backend="gloo", timeout=limit) for _ in range(2)]
+            groups = [dist.new_group(backend="gloo", timeout=limit) for _ in range(3)]
             for group in groups if borrowed else ():
                 stack.callback(dist.destroy_process_group, group)
             near = [info.gpus for info in ranks if info.host == hosts[rank]]

@@ -17,6 +17,8 @@ SMALL_INIT = 0.001
 SET_PLACES, NO_WAY = 256, 255
 """Where ids compete for main rows, so many consecutive places form a set, and a byte for each says
 which of the set's rows it holds."""
+CHANGED = 255
+"""The mark of a row that differs from every saved copy."""
 Integers = TypeVar("Integers", NDArray[np.int64], Tensor)
 
 

@@ -150,7 +150,7 @@ class TrainedRun(ShardedScorer):
         config = folder.config().updated({"train": scoring})
         best = world.on_first(folder.best_model)
         self.encoder, self.unknown = folder.encoder(), folder.identity().unknown
-        super().__init__(Pipeline(self.encoder.schema, config, world))
+        super().__init__(Pipeline(self.encoder.schema, config, world, blank=True))
         world.on_each(lambda: best.read(self.pipeline.model_state()))
 
     @property

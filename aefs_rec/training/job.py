@@ -25,6 +25,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Recipe
 from aefs_rec.metrics import auc
 from aefs_rec.storage import local_path
+from aefs_rec.training.checkpoint import saved_steps
 from aefs_rec.training.evaluate import ShardedScorer
 from aefs_rec.training.lineage import Start, add_lineage
 from aefs_rec.training.main_rows import can_earn, grown, with_share
@@ -130,8 +131,9 @@ def train_on(
         earlier = RunFolder(local_path(config.train.warm_start), folder.backbones)
         check_warm_start(config, data, earlier, world)
         start = Start.measure(earlier, data, world).save
+    resumes = world.on_first(lambda: bool(saved_steps(folder.checkpoints)))
     with (
-        closing(Pipeline(data.schema, config, world)) as pipeline,
+        closing(Pipeline(data.schema, config, world, blank=resumes)) as pipeline,
         folder.held_by(world, config, data, start),
     ):
         if search:

@@ -74,7 +74,8 @@ def tensor_cores(precision: Precision | None) -> Iterator[None]:
 class Pipeline:
     """Owns a model and its tables. Every method is collective."""
 
-    def __init__(self, schema: Schema, config: Config, world: World) -> None:
+    def __init__(self, schema: Schema, config: Config, world: World, blank: bool = False) -> None:
+        """The tables of a `blank` one are to be loaded before any use."""
         self.schema, self.config, self.world = schema, config, world
         train, device = config.train, world.device
         on_device = train.lookup == "device" or device.type != "cpu"
@@ -83,7 +84,7 @@ class Pipeline:
         self.method = build_method(schema, config.model, train.seed).to(device)
         self.method.autocast = train.precision == "bfloat16"
         widths, ways = self.method.table_widths, self.method.ways
-        self.tables = TrainerStore(schema.total_rows, widths, train, world, ways)
+        self.tables = TrainerStore(schema.total_rows, widths, train, world, ways, blank)
         self.optimizer = DenseOptimizer(self.method.trained_weights(), train, world)
         self.phases = Phases()
         self.model = Model(self.method, self.tables, self.phases)

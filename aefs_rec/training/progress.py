@@ -15,14 +15,13 @@ from msgspec import Struct
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.profiler import profile
-from torchrec.distributed.types import ShardedTensor
 from tqdm import tqdm
 
 from aefs_rec.config.training import Metric
 from aefs_rec.distributed.world import World
 from aefs_rec.metrics import Quality, Shift
 from aefs_rec.storage import writing
-from aefs_rec.training.checkpoint import flatten
+from aefs_rec.training.checkpoint import local_bytes
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 from aefs_rec.training.update import Step
@@ -206,8 +205,3 @@ def measure_footprints(pipeline: Pipeline) -> list[Footprint]:
         torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
     )
     return pipeline.world.gather(own)
-
-
-def local_bytes(state: dict[str, Any]) -> int:
-    sharded = (one for one in flatten(state).values() if isinstance(one, ShardedTensor))
-    return sum(shard.tensor.nbytes for one in sharded for shard in one.local_shards())

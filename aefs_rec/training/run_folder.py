@@ -31,6 +31,7 @@ MAY_CHANGE = {
     "max_steps",
     "patience",
     "checkpoint_every",
+    "save_memory",
     "pipeline",
     "lookup",
     "cuda_graph",

@@ -27,9 +27,7 @@ class StoredTable:
         self._checkpoint, self._key, self._ways = checkpoint, key, 0
         self.places, *widths = checkpoint.shape(key)
         self.row_shape = (1,) if key == WIDE else tuple(widths)
-        self.blocks = [
-            range(one.offsets[0], one.offsets[0] + one.sizes[0]) for one in checkpoint.pieces(key)
-        ]
+        self.blocks = checkpoint.pieces(key)
         """Of places or, where ids compete for the rows, of sets."""
         if checkpoint.holds(WIDE) and (key == WIDE or key.split(".")[1] == "main"):
             sets, self.places = checkpoint.shape(WIDE)[0], checkpoint.shape(weights_key("aux"))[0]

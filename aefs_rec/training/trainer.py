@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice, repeat
 from typing import Any
 
@@ -29,7 +30,6 @@ from aefs_rec.metrics import (
 from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import local_path
-from aefs_rec.training.checkpoint import Checkpoints
 from aefs_rec.training.evaluate import (
     ShardedScorer,
     evaluate,
@@ -41,6 +41,7 @@ from aefs_rec.training.lineage import Lineage
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.progress import Monitor, Progress, measure_footprints, traced
 from aefs_rec.training.run_folder import RunFolder
+from aefs_rec.training.saving import Saver
 from aefs_rec.training.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
@@ -94,8 +95,9 @@ class Trainer:
         per_epoch = _steps_per_epoch(data, settings)
         self.last_step = min(settings.epochs * per_epoch, settings.max_steps or 2**63)
         identity = pipeline.world.on_first(folder.identity)
-        self.checkpoints = Checkpoints(folder.checkpoints, pipeline.world, identity)
-        self.models = Checkpoints(folder.models, pipeline.world, identity)
+        pipeline.tables.is_initial &= not settings.warm_start
+        self._saver = Saver(pipeline, folder)
+        self.checkpoints, self.models = self._saver.checkpoints.saves, self._saver.models.saves
         self._imbalance = pipeline.world.on_first(lambda: validation_imbalance(data))
         self._unknown = pipeline.world.on_first(lambda: held_out_unknown(data, identity.unknown))
         self.progress = Progress(self.last_step, settings.metric or "logloss")
@@ -118,18 +120,18 @@ class Trainer:
     def run(self) -> dict[str, Any]:
         """Train to the end, and return the metrics of the best model. SIGTERM saves and exits."""
         progress = self.progress
-        with on_sigterm(lambda: setattr(self.pipeline, "stop_requested", True)):
+        with on_sigterm(lambda: setattr(self.pipeline, "stop_requested", True)), self._saver:
             try:
                 with Monitor(self.folder, self.pipeline.world, progress, self.last_step) as monitor:
                     self._train(monitor)
-                self._checkpoint()
+                self._checkpoint(wait=True)
                 assert progress.best is not None
                 self.models.load(progress.best.step, self.pipeline.model_state())
                 return self._metrics(
                     *evaluate(self.pipeline, self._blocks("test"), self._stop_if_asked)
                 )
             except _Stop:
-                self._checkpoint()
+                self._checkpoint(wait=True)
                 logger.warning("Stopped and saved at step %d. Run again to resume.", progress.step)
                 raise SystemExit(TERMINATED) from None
 
@@ -157,7 +159,8 @@ class Trainer:
             if self._finished():
                 return
             if progress.step % self.settings.checkpoint_every == 0:
-                self._checkpoint()
+                self._checkpoint(wait=False)
+            self._saver.raise_any_failure()
             started = time.perf_counter()
 
     def _finished(self) -> bool:
@@ -213,9 +216,10 @@ class Trainer:
                 *validate(self.pipeline, blocks, self._stop_if_asked, self._imbalance)
             )
             if progress.best is progress.validations[-1]:
-                self.models.save(progress.step, self.pipeline.model_state())
                 # The last checkpoint's best model stays until a later checkpoint replaces it.
-                self.models.keep_only([progress.step, self._saved_best])
+                prune = partial(self.models.keep_only, [progress.step, self._saved_best])
+                state, saver = self.pipeline.model_state(), self._saver
+                saver.save(saver.models, progress.step, state, b"{}", prune, self._finished())
         monitor.validated()
         if self._watch:
             self._watch(progress)
@@ -241,14 +245,17 @@ class Trainer:
             "selector_optimizer": self._alternation.optimizer.state() if self._alternation else {},
         }
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, wait: bool) -> None:
+        saver = self._saver
         if (step := self.progress.step) != self._saved_step:
-            self.checkpoints.save(step, self._training_state(), msgspec.json.encode(self.progress))
-            self._discard_all_but_checkpoint()
+            state, notes = self._training_state(), msgspec.json.encode(self.progress)
+            saver.save(saver.checkpoints, step, state, notes, self._pruning(), wait)
+        if wait:
+            saver.wait()
 
     def _resume(self) -> None:
         if (step := self.checkpoints.latest()) is not None:
-            notes = self.checkpoints.load(step, state := self._training_state())
+            notes = self._saver.resume(step, state := self._training_state())
             self.pipeline.optimizer.load(state["dense_optimizer"])
             if self._alternation:
                 self._alternation.optimizer.load(state["selector_optimizer"])
@@ -264,13 +271,18 @@ class Trainer:
         # The count behind Adam's bias correction is not in the state that TorchRec hands out.
         steps = self._inherited + self.progress.step
         self.pipeline.tables.sharded.fused_optimizer.set_optimizer_step(steps)
-        self._discard_all_but_checkpoint()
+        self._pruning()()
 
-    def _discard_all_but_checkpoint(self) -> None:
-        best = self.progress.best
-        self._saved_step, self._saved_best = self.progress.step, best.step if best else None
-        self.checkpoints.keep_only([self._saved_step])
-        self.models.keep_only([self._saved_best])
+    def _pruning(self) -> Callable[[], None]:
+        """What discards all other saves, once this step's checkpoint is whole."""
+        step, best = self.progress.step, self.progress.best.step if self.progress.best else None
+        self._saved_step, self._saved_best = step, best
+
+        def prune() -> None:
+            self.checkpoints.keep_only([step])
+            self.models.keep_only([best])
+
+        return prune
 
     def _metrics(self, test: Quality, selection: Selection) -> dict[str, Any]:
         progress, pipeline = self.progress, self.pipeline

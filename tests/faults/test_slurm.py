@@ -99,7 +99,12 @@ def slurm():
         def start(log, *command):
             stack.enter_context(launched(*slurm.inside, *command, log=folder / f"{log}.log"))
 
-        files = ("socket", "socket"), ("key-file", "key"), ("pid-file", "pid"), ("seed-file", "seed")
+        files = (
+            ("socket", "socket"),
+            ("key-file", "key"),
+            ("pid-file", "pid"),
+            ("seed-file", "seed"),
+        )
         start("munge", "munged", "-Ff", *(f"--{flag}={folder}/munge.{end}" for flag, end in files))
         until((folder / "munge.socket").exists, 20)
         start("controller", "slurmctld", "-D")
