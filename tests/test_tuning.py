@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from aefs_rec.config.run import Config, load_config
-from aefs_rec.data.prepared import RowStore
+from aefs_rec.data.rows import RowStore
 from aefs_rec.training.progress import Progress
 from aefs_rec.tuning import UNPRUNED_EPOCHS, Search, Trial, search_space
 from tests import runs

@@ -18,6 +18,7 @@ from aefs_rec.errors import MISTAKE, JobFailure, UserError, exit_now
 
 COMMANDS = {
     "init": ("training", "Draft a config from a data file"),
+    "prepare": ("training", "Only prepare the data, on this host or on a Dask cluster"),
     "train": ("training", "Train a model, or resume its run"),
     "tune": ("tune", "Search for better settings, on the validation rows"),
     "compare": ("compare", "Train several methods, and say whether selection pays"),

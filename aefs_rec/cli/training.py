@@ -1,4 +1,4 @@
-"""`aefs init` and `train`, and the lines that close a run."""
+"""`aefs init`, `prepare` and `train`, and the lines that close a run."""
 
 import logging
 import tomllib
@@ -65,6 +65,29 @@ def train_command(arguments: list[str]) -> None:
         print(run_summary(metrics, flags.settings.model), flush=True)
         for split, rows in (("valid", "the validation"), ("test", "the test")):
             name_jumps(metrics["unknown"][split], rows)
+
+
+class PrepareFlags(TrainFlags, kw_only=True):
+    """Only prepare the data, so that `aefs train` with the same flags starts at once."""
+
+    cluster: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
+    """A Dask scheduler, whose workers see the input and data.cache. Without it, this host."""
+
+
+def prepare_command(arguments: list[str]) -> None:
+    flags = parse_with_config("prepare", PrepareFlags, arguments)
+    check_installation()
+    from aefs_rec.training.job import data_of_run
+
+    data = data_of_run(flags.settings, flags.out, flags.cluster)
+    for line in data.assumptions:
+        logger.info("%s", line)
+    lines = {
+        "Rows": ", ".join(f"{rows:,} {split}" for split, rows in data.rows.items()),
+        "Tables": f"{data.schema.total_rows:,} rows for {len(data.schema)} fields",
+        "Folder": str(data.folder),
+    }
+    print(titled(lines), *(titled({"Warning": one}) for one in data.warnings), sep="\n")
 
 
 QUALITY_NAMES = {

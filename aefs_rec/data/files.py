@@ -61,6 +61,10 @@ class File:
         name = PurePosixPath(self.path.lower())
         return PurePosixPath(name.stem).suffix if self.compression else name.suffix
 
+    @property
+    def size(self) -> int:
+        return self.system.get_file_info(self.path).size or 0
+
     def sibling(self, name: str) -> "File":
         return File(self.system, str(PurePosixPath(self.path).with_name(name)))
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
-from safetensors.numpy import load_file, save_file
 
 from aefs_rec.data.ledger import Index, Ledger
 from aefs_rec.errors import UserError
@@ -25,8 +24,9 @@ from aefs_rec.storage import sha256
 
 T = TypeVar("T")
 NOTES, SPLITS_FILE = "history.json", "splits.npy"
-_COUNTS, _KEYS = "counts.safetensors", "rows.npy"
+COUNTS, _KEYS = "counts.safetensors", "rows.npy"
 _BUCKETS = 16
+_SEEN_TYPES = {"keys": ("<u8", "U64"), "counts": ("<i4", "I32"), "days": ("<f4", "F32")}
 
 
 class Histogram(Struct, frozen=True):
@@ -105,11 +105,9 @@ class History:
         splits = self._read(SPLITS_FILE, lambda path: np.load(path, mmap_mode="r"))
         return Ledger(self.notes.ledger, self._read(_KEYS, np.load), splits)
 
-    def seen(self) -> dict[str, Seen]:
-        """By table."""
-        arrays = self._read(_COUNTS, load_file) if self.folder else {}
-        tables = {name.rpartition(".")[0] for name in arrays}
-        return {one: Seen(*(arrays[f"{one}.{part}"] for part in Seen._fields)) for one in tables}
+    def counts(self) -> Path | None:
+        """The file that `map_seen` reads."""
+        return self._read(COUNTS, Path.absolute) if self.folder else None
 
     def catalogue(self) -> Catalogue | None:
         stored = CATALOGUE in self.notes.checksums
@@ -133,16 +131,44 @@ class History:
         return UserError(f"{self.folder} is damaged: {cause}. Put the run's own back.")
 
 
-def write_history(
-    folder: Path, notes: Notes, ledger: Ledger, seen: dict[str, Seen], catalogue: Catalogue | None
+def write_seen(
+    path: Path, sizes: dict[str, int], pieces: Callable[[str, str], Iterable[Any]]
 ) -> None:
-    """The ledger's splits are in the folder already."""
+    """As safetensors, whose own writer needs all in memory. `pieces(table, part)` are arrays."""
+    header, end = {}, 0
+    for part, (kind, name) in _SEEN_TYPES.items():
+        for table, size in sizes.items():
+            span = [end, end := end + size * np.dtype(kind).itemsize]
+            header[f"{table}.{part}"] = {"dtype": name, "shape": [size], "data_offsets": span}
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for part, (kind, _) in _SEEN_TYPES.items():
+            for table in sizes:
+                file.writelines(np.asarray(one, kind).data for one in pieces(table, part))
+
+
+def map_seen(path: Path) -> dict[str, Seen]:
+    """By table. Only what is then used of them is read."""
+    content = np.asarray(np.memmap(path, mode="r"))
+    start = 8 + int(content[:8].view("<u8")[0])
+    header = msgspec.json.decode(content[8:start].tobytes())
+
+    def array(table: str, part: str) -> Any:
+        span = slice(*header[f"{table}.{part}"]["data_offsets"])
+        return content[start:][span].view(_SEEN_TYPES[part][0])
+
+    tables = {name.rpartition(".")[0] for name in header}
+    return {table: Seen(*(array(table, part) for part in Seen._fields)) for table in tables}
+
+
+def write_history(folder: Path, notes: Notes, ledger: Ledger, catalogue: Catalogue | None) -> None:
+    """The counts and the ledger's splits are in the folder already."""
     np.save(folder / _KEYS, ledger.keys)
-    counts = {f"{name}.{k}": v for name, one in seen.items() for k, v in one._asdict().items()}
-    save_file(counts, folder / _COUNTS)
     if catalogue:
         catalogue.save(folder)
-    names = SPLITS_FILE, _KEYS, _COUNTS, *((CATALOGUE, *CATALOGUE_IDS) if catalogue else ())
+    names = SPLITS_FILE, _KEYS, COUNTS, *((CATALOGUE, *CATALOGUE_IDS) if catalogue else ())
     checksums = {name: sha256(folder / name) for name in names}
     notes = replace(notes, ledger=ledger.index, checksums=checksums)
     (folder / NOTES).write_bytes(msgspec.json.encode(notes))

@@ -7,6 +7,7 @@ that were copied in any other way have the same hashes, more often than chance e
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ _TIME_BITS, _ALL = np.uint64(0xFFFE), 2**64 - 1
 """A row's key is 48 bits for its fields, 15 for its time, and its label."""
 
 Scan = Callable[[Callable[[int, pa.RecordBatch], Any]], Iterator[Any]]
-"""Applies a function to each clean batch of a source, and to the number of its first row."""
+"""Applies a function to each clean batch of a source, and to the number of its first row.
+The function must pickle."""
 
 
 class KnownFile(Struct, frozen=True, omit_defaults=True):
@@ -110,8 +112,10 @@ class Reading:
         self._columns = (self.can_compare and index.columns) or self._names
         sizes = np.array([source.rows[file.path] for file in source.files])
         self._spans = [*zip((sizes.cumsum() - sizes).tolist(), sizes.tolist(), strict=True)]
-        self.earlier = np.lib.format.open_memmap(scratch, "w+", np.int8, (int(sizes.sum()),))
-        self.earlier[:] = NEW
+        self.earlier = np.broadcast_to(np.int8(NEW), int(sizes.sum()))
+        if index.files:
+            self.earlier = np.lib.format.open_memmap(scratch, "w+", np.int8, self.earlier.shape)
+            self.earlier[:] = NEW
         limit, keys = (index.limit, len(ledger.keys)) if self.can_compare else (_ALL, 0)
         self._limit = min(limit, _ALL * MOST_KEYS // (len(self.earlier) + keys * _ALL // limit))
         lengths = {one.rows for one in index.files if one.sums}
@@ -120,7 +124,9 @@ class Reading:
         )
         self._sums = np.zeros((len(self._names) + 1, len(self._marks)), np.uint64)
         parts = []
-        for at, sums, timed, *sampled in scan(self._hash):
+        for at, sums, timed, *sampled in scan(
+            partial(_hash, self._names, self._columns, self._marks, self._limit)
+        ):
             self._sums[:, at : at + sums.shape[1]] += sums
             self._timed = timed
             parts.append(sampled)
@@ -129,26 +135,6 @@ class Reading:
         self._find_files()
         if len(ledger.keys):
             self._find_rows(scan)
-
-    def _hash(self, first: int, batch: pa.RecordBatch) -> tuple[Any, ...]:
-        """The sums up to each mark, and the rows and keys of the sample."""
-        labels = (batch["label"].to_numpy() > 0).astype(np.uint64)
-        at = int(self._marks.searchsorted(first, "right"))
-        cuts = np.append(first, self._marks[at : self._marks.searchsorted(first + len(batch))])
-        sums = np.zeros((len(self._names) + 1, len(cuts)), np.uint64)
-        keys, weights = np.zeros(len(batch), np.uint64), 2 * labels + 1
-        for position, name in enumerate(self._names):
-            hashes = _hashes(batch[str(position)], name)
-            if name in self._columns:
-                keys += hashes
-            sums[position] = np.add.reduceat(hashes * weights, cuts - first)
-        keys = mix(keys) >> 16 << 16 | labels
-        if timed := _TIME in batch.schema.names:
-            hashes = mix(batch[_TIME].to_numpy().view(np.uint64))
-            sums[-1] = np.add.reduceat(hashes * weights, cuts - first)
-            keys |= hashes & _TIME_BITS
-        rows = np.flatnonzero(keys <= np.uint64(self._limit))
-        return at, sums, timed, first + rows, keys[rows]
 
     def _sums_of(self, first: int, rows: int) -> dict[str, int]:
         before, after = self._sums[:, self._marks.searchsorted([first, first + rows])].T
@@ -199,14 +185,11 @@ class Reading:
                     "tells which they are. Give the new rows in a file of their own."
                 )
 
-        def mark(first: int, batch: pa.RecordBatch) -> None:
-            rows = first + np.flatnonzero(batch[_TIME].to_numpy() <= index.latest)
-            for start, stop in by_time:
-                old = rows[(rows >= start) & (rows < stop) & (self.earlier[rows] == NEW)]
-                self.earlier[old] = 0 if self.can_compare else 1
-
         if by_time and self._timed and index.latest is not None:
-            list(scan(mark))
+            for rows in scan(partial(_no_later, index.latest)):
+                for start, stop in by_time:
+                    old = rows[(rows >= start) & (rows < stop) & (self.earlier[rows] == NEW)]
+                    self.earlier[old] = 0 if self.can_compare else 1
 
     def copies(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
         """The rows that repeat an earlier one, ascending, and those. None if chance explains them.
@@ -253,6 +236,38 @@ class Reading:
         )
         index = Index(files, self._columns, timed, self._limit, latest)
         return Ledger(index, np.sort(np.append(kept, self._keys[learned])), splits)
+
+
+def _hash(
+    names: list[str],
+    keyed: list[str],
+    marks: NDArray,
+    limit: int,
+    first: int,
+    batch: pa.RecordBatch,
+) -> tuple[Any, ...]:
+    """The sums up to each mark, and the rows and keys of the sample."""
+    labels = (batch["label"].to_numpy() > 0).astype(np.uint64)
+    at = int(marks.searchsorted(first, "right"))
+    cuts = np.append(first, marks[at : marks.searchsorted(first + len(batch))])
+    sums = np.zeros((len(names) + 1, len(cuts)), np.uint64)
+    keys, weights = np.zeros(len(batch), np.uint64), 2 * labels + 1
+    for position, name in enumerate(names):
+        hashes = _hashes(batch[str(position)], name)
+        if name in keyed:
+            keys += hashes
+        sums[position] = np.add.reduceat(hashes * weights, cuts - first)
+    keys = mix(keys) >> 16 << 16 | labels
+    if timed := _TIME in batch.schema.names:
+        hashes = mix(batch[_TIME].to_numpy().view(np.uint64))
+        sums[-1] = np.add.reduceat(hashes * weights, cuts - first)
+        keys |= hashes & _TIME_BITS
+    rows = np.flatnonzero(keys <= np.uint64(limit))
+    return at, sums, timed, first + rows, keys[rows]
+
+
+def _no_later(latest: float, first: int, batch: pa.RecordBatch) -> NDArray[np.int64]:
+    return first + np.flatnonzero(batch[_TIME].to_numpy() <= latest)
 
 
 def _hashes(column: pa.Array, name: str) -> Keys:

@@ -1,4 +1,7 @@
-"""Preparation: parse the input once into clean batches, split, fit, encode and shuffle."""
+"""Preparation: parse the input once into clean batches, split, fit, encode and shuffle.
+
+This is the order of the stages, and what is decided between them. `pieces` has the work itself.
+"""
 
 import hashlib
 import logging
@@ -7,9 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress, pairwise
+from itertools import chain, compress, count, pairwise
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
@@ -19,57 +21,41 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from aefs_rec.config.data import DataConfig
+from aefs_rec.data import pieces, sorting
+from aefs_rec.data.counting import Counting
 from aefs_rec.data.history import SPLITS_FILE, History, Notes, histograms, write_history
 from aefs_rec.data.infer_config import BY_TIME, make_recipe, with_defaults
 from aefs_rec.data.ledger import NEW, Ledger, Reading
 from aefs_rec.data.negatives import Negatives
 from aefs_rec.data.prepared import (
     MANIFEST,
+    SCRATCH,
     TEST_PAIRS,
     Manifest,
     Prepared,
-    RowStore,
     cached,
     measuring_as,
-    record_type,
 )
-from aefs_rec.data.source import Source, map_in_order, training_sources
-from aefs_rec.data.splitting import FREE, SKIPPED, SPLITS, Repeats, Spilled, classes_of, plan_split
+from aefs_rec.data.rows import RowFile, RowStore, as_records
+from aefs_rec.data.source import Source, check_labels, grouped, training_sources
+from aefs_rec.data.splitting import FREE, SKIPPED, SPLITS, Repeats, Spilled, plan_split
+from aefs_rec.data.workers import Workers, workers_at
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.features.catalogue import (
-    Catalogue,
-    Collector,
-    id_columns,
-    id_keys,
-    id_positions,
-    with_ids,
-)
+from aefs_rec.features.catalogue import Catalogue, Collector, id_columns, id_positions, with_ids
 from aefs_rec.features.cells import AS_WRITTEN
-from aefs_rec.features.encoder import (
-    FORMAT_VERSION,
-    Encoder,
-    Purpose,
-    Recipe,
-    Summary,
-    fit_encoder,
-    summarise,
-)
+from aefs_rec.features.encoder import FORMAT_VERSION, Encoder, Recipe, fit_encoder
 from aefs_rec.features.schema import among, name_some
-from aefs_rec.features.vocabulary import Calendar, Keys, Seen
+from aefs_rec.features.vocabulary import Calendar, Keys, Vocabulary
 from aefs_rec.storage import local_path
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 10
+_CACHE_VERSION = 20
 """Raise it with any change to what preparation writes for the same input and settings."""
 _CATALOGUED_ROWS = 2**24
 """A larger first run stores no catalogue, which takes memory for each row."""
-_SAMPLED_ROWS = 2**20
-"""The most in a batch with its negatives."""
 SCORED_ROWS = 2**20
 """The most rows of a sample on which a warm start measures the earlier model."""
-_NUMBER_SAMPLE = 2**17
-"""Dense transforms are fitted on the training rows among this many, drawn at random."""
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -83,20 +69,22 @@ def prepare(
     earlier: History | None = None,
     stored: Recipe | None = None,
     first_rows: int | None = None,
+    cluster: str | None = None,
 ) -> Prepared:
     """Encode the input, or reuse the result of an earlier call with the same files and settings.
 
     A warm start goes on from `earlier`. `stored` is the recipe of a run of format version 1, whose
     rows must come out as they did: nothing is inferred, moved or refused. `first_rows` repeats the
-    earlier run's own preparation, from files that have since grown beyond so many rows.
+    earlier run's own preparation, from files that have since grown beyond so many rows. `cluster`
+    is the address of a Dask scheduler, whose workers then do the work.
     """
     config = with_defaults(config)
     sources = training_sources(config, as_given=bool(stored))
 
     def write(folder: Path) -> None:
         _log.info("Preparing %s in %s", config.path, folder.with_suffix(""))
-        with TemporaryDirectory(dir=folder) as scratch:
-            _Build(config, sources, folder, Path(scratch), earlier, stored, first_rows).run()
+        with workers_at(cluster, folder / SCRATCH) as workers:
+            _Build(config, sources, folder, workers, earlier, stored, first_rows).run()
         pa.default_memory_pool().release_unused()  # Training follows in the same process.
 
     settings = replace(config, path=None, valid_path=None, test_path=None, cache=None)
@@ -104,7 +92,7 @@ def prepare(
     identity = [_CACHE_VERSION, FORMAT_VERSION, settings, files, stored, first_rows]
     if earlier:
         old = earlier.encoder
-        keys = [hashlib.sha256(one.keys.data).digest() for one in old.vocabularies.values()]
+        keys = [_with_keys(hashlib.sha256(), one).digest() for one in old.vocabularies.values()]
         identity += [old.recipe, old.transforms, old.slots, old.changes, keys, earlier.notes]
     load = partial(Prepared.open, earlier=earlier)
     return cached(cache_folder(config), msgspec.json.encode(identity), write, load)
@@ -119,89 +107,74 @@ def catalogue_of(
     source = source.of_files(file for file in source.files if file.path in paths)
     splits = np.load(data.folder / SPLITS_FILE, mmap_mode="r")
     for batch in source.clean(with_ids(encoder.recipe, columns), "train", lambda batch: batch):
-        batch, splits = batch.filter(splits[: len(batch)] == 0), splits[len(batch) :]
-        collector.add(encoder.encode_clean(batch), batch.columns[-2:], _times(batch))
+        own, splits = splits[: len(batch)], splits[len(batch) :]
+        ids = batch.schema.names[-2:]
+        collector.add(*pieces.collected(batch, encoder.encode_clean(batch), own, ids))
     if not (catalogue := collector.catalogue()):
         raise UserError(f"The column {columns[1]!r} is empty, so there are no items.")
     return catalogue
 
 
-def _times(batch: pa.RecordBatch) -> NDArray[np.float64] | None:
-    return batch["time"].to_numpy() if "time" in batch.schema.names else None
-
-
-PILE_BYTES = 32 * 2**20
-
-
-class _Shuffler:
-    """Rows go in with their distinct places in `range(rows)`, and come out in that order."""
-
-    def __init__(self, folder: Path, record: np.dtype, rows: int, list_ids: int) -> None:
-        self._pile_rows = max(PILE_BYTES // (record.itemsize + 16 + 4 * list_ids // rows), 1)
-        self._piles = [RowStore(folder / str(at), record) for at in range(0, rows, self._pile_rows)]
-
-    def add(self, block: Block, places: NDArray[np.int64]) -> None:
-        """`places` must ascend."""
-        cuts = np.searchsorted(places, np.arange(len(self._piles) + 1) * self._pile_rows)
-        for at in np.flatnonzero(np.diff(cuts)):
-            self._piles[at].append(block.slice(cuts[at], cuts[at + 1]))
-            with self._piles[at].stem.open("ab") as file:
-                file.write(places[cuts[at] : cuts[at + 1]].data)
-
-    def drain(self) -> Iterator[Block]:
-        def in_order(pile: RowStore) -> Block:
-            places = np.fromfile(pile.stem, np.int64)
-            block = pile.read(np.array([0]), np.array([len(places)]))
-            for path in pile.paths:
-                path.unlink()
-            return block.take(np.argsort(places))
-
-        return map_in_order(in_order, [pile for pile in self._piles if pile.stem.exists()])
+def _with_keys(digest: Any, vocabulary: Vocabulary) -> Any:
+    for keys in vocabulary.key_pieces():
+        digest.update(keys.data)
+    return digest
 
 
 class _Output:
     """One split's files, with their checksums and the weight of each class."""
 
-    def __init__(self, store: RowStore) -> None:
-        self.store, self.rows = store, 0
+    def __init__(self, stem: Path, record: np.dtype) -> None:
+        self._stem, self._record, self.rows, self._list_ids = stem, record, 0, 0
+        self.files: list[RowFile] = []
         self.digests = hashlib.sha256(), hashlib.sha256()
         self.class_weights = np.zeros(2)
         self.other_weights: Any = 0
         """[2, tasks - 1]"""
 
-    def append(self, block: Block) -> None:
+    def append(self, file: RowFile) -> Block:
+        """Returns its rows."""
+        store = RowStore(self._stem, self._record, [file])
+        block = store.read(np.array([0]), np.array([file.rows]))
         assert block.labels is not None
-        for digest, written in zip(self.digests, self.store.append(block), strict=True):
-            digest.update(written.data)
-        self.rows += len(block)
+        self.digests[0].update(as_records(block, self._record, self._list_ids).view(np.uint8).data)
+        self.digests[1].update(block.list_ids.data)
+        self.files.append(file)
+        self.rows, self._list_ids = self.rows + file.rows, self._list_ids + file.list_ids
         self.class_weights += np.bincount(block.labels > 0, block.weights, minlength=2)
         if block.other_labels is not None:
             weights = np.ones(len(block)) if block.weights is None else block.weights.astype(float)
             self.other_weights += np.array(
                 [weights @ (block.other_labels == one) for one in (0, 1)]
             )
+        return block
 
 
 @dataclass
 class _Build:
-    """Writes a prepared data set into `folder`. `sources` has "train" and any given splits."""
+    """Writes a prepared data set into `folder`. `sources` has "train" and any given splits.
+
+    A restarted build runs all of this again, and gets at once what the workers have done before.
+    """
 
     config: DataConfig
     sources: dict[str, Source]
     folder: Path
-    scratch: Path
+    workers: Workers
     earlier: History | None
     stored: Recipe | None
     first_rows: int | None
     recipe: Recipe = field(init=False)
     training: list[Spilled] = field(init=False)
+    before: Encoder | None = None
+    """The earlier encoder, with its vocabularies in files that workers can search."""
     latest: float | None = None
     ids: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def run(self) -> None:
-        config, earlier = self.config, self.earlier
+        config, earlier, self._scans = self.config, self.earlier, count()
         self.notes = earlier.notes if earlier else Notes()
         self.sources = {split: self.sources[split] for split in SPLITS if split in self.sources}
         shares = [getattr(config, f"{one}_share") * (one not in self.sources) for one in SPLITS[1:]]
@@ -215,13 +188,13 @@ class _Build:
             )
         self._read(earlier.ledger() if earlier else Ledger())
         timed, warm = replace(config, time=self.recipe.time), bool(earlier and earlier.folder)
-        self.splitter = plan_split(timed, shares, self.training, not self.stored, warm)
+        self.splitter = plan_split(timed, shares, self.training, not self.stored, warm, self._scan)
         if not self.splitter.by_time:
             self.assumptions = [line for line in self.assumptions if not line.startswith(BY_TIME)]
             if any(shares) and not (self.stored or self.first_rows):
                 self._keep_copies_together()
-        encoder, seen = self._fit()
-        outputs = self._write(encoder, seen)
+        self.dealer = pieces.Dealer(self.recipe, self.splitter, self.workers.scratch)
+        outputs = self._write(encoder := self._fit())
         if "valid" in self.reused:
             self.assumptions.append(
                 "No validation rows: one pass. Its closing check is on training rows, to calibrate"
@@ -242,6 +215,7 @@ class _Build:
             {name: one.rows for name, one in outputs.items() if name not in SPLITS and one.rows},
             self.warnings,
             _other_rates(outputs["train"].other_weights, self.recipe, config.path),
+            {name: one.files for name, one in outputs.items()},
         )
         (self.folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
@@ -249,6 +223,13 @@ class _Build:
     def copies(self) -> int:
         """Rows that one of the log becomes."""
         return 1 + (self.config.negatives or 0)
+
+    def _tasks(self, spills: list[Spilled]) -> list[list[Spilled]]:
+        return grouped(spills, lambda one: one.size * self.copies, sorting.TASK_BYTES)
+
+    def _scan(self, work: Callable[[Spilled], Any], spills: list[Spilled]) -> Iterator[Any]:
+        name, each = f"Scanning-{next(self._scans)}", partial(pieces.each_spill, work)
+        return chain.from_iterable(self.workers.map(name, each, self._tasks(spills)))
 
     def _read(self, ledger: Ledger) -> None:
         """Makes the recipe, and spills the files that can hold rows to use."""
@@ -284,9 +265,8 @@ class _Build:
         if recipe := self.stored or (before if self.first_rows else None):
             self.recipe = recipe
             return
-        self.recipe, self.assumptions = make_recipe(
-            config, self.sources, before, self.notes.columns
-        )
+        make = partial(make_recipe, config, self.sources, before, self.notes.columns)
+        self.recipe, self.assumptions = self.workers.once("recipe", make)
         names = [one.name for one in config.fields or (before.fields if before else ())]
         kept = [*config.ignore, *(one.name for one in self.recipe.fields)]
         had = {one.name for one in before.fields} if before else set()
@@ -297,16 +277,21 @@ class _Build:
             )
 
     def _spill(self, split: str) -> list[Spilled]:
-        source, spills = self.sources[split], list[Spilled]()
+        source, workers, spills = self.sources[split], self.workers, list[Spilled]()
+        shares = source.shares(workers.size, workers.parsing_threads)
+        work = partial(pieces.spill, self.recipe, split, workers.scratch)
+        done = workers.map(f"Reading-{split}-{len(shares)}", work, shares, parses=True)
+        source.rows.update(dict.fromkeys((file.path for file in source.files), 0))
         left = room = (self.first_rows if split == "train" else None) or 2**62
-        purpose: Purpose = "train" if split == "train" else "evaluate"
-        for batch in source.clean(self.recipe, purpose, lambda one: one):
-            batch = batch[:left]
-            step = _SAMPLED_ROWS // self.copies if self.config.negatives else len(batch) or 1
-            for first in range(0, len(batch), step):
-                path = self.scratch / f"{split}-{len(spills)}"
-                spills.append(Spilled.of(batch[first : first + step], path, split))
-            left -= len(batch)
+        for _, rows, batches in sorted(chain.from_iterable(done), key=lambda piece: piece[0]):
+            source.rows.update({path: source.rows[path] + n for path, n in rows.items()})
+            for spill in batches:
+                if left > 0:
+                    whole = spill.rows <= left
+                    spills.append(spill if whole else workers.once("cut", partial(spill.cut, left)))
+                left -= spill.rows
+        source.require_rows(len(spills))
+        check_labels(self.recipe, set().union(*(one.labels for one in spills)))
         for file in source.files:
             if source.rows[file.path] > room:  # It was another file then.
                 source.rows[file.path], vars(file)["signature"] = room, ""
@@ -318,10 +303,10 @@ class _Build:
         spills, source = [one for one in self.spills if one.split == split], self.sources[split]
 
         def scan(work: Callable[[int, pa.RecordBatch], Any]) -> Iterator[Any]:
-            first = spills[0].first_row
-            return map_in_order(lambda one: work(one.first_row - first, one.load()), spills)
+            return self._scan(partial(pieces.from_row, spills[0].first_row, work), spills)
 
-        self.reading = reading = Reading(ledger, self.recipe, source, scan, self.scratch / split)
+        scratch = self.workers.scratch / split
+        self.reading = reading = Reading(ledger, self.recipe, source, scan, scratch)
         if not ledger.index.files:
             self.new_rows = len(reading.earlier)
             return
@@ -351,9 +336,9 @@ class _Build:
         for spill in spills:
             spill.earlier = reading.earlier[spill.first_row - spills[0].first_row :][: spill.rows]
             spill.rule = rule
-            if (spill.earlier != NEW).any():
-                free = classes_of(spill.load())[spill.fixed == FREE]
-                spill.classes = np.bincount(free, minlength=3)
+        known = [spill for spill in spills if (spill.earlier != NEW).any()]
+        for spill, classes in zip(known, self._scan(Spilled.free_classes, known), strict=True):
+            spill.classes = classes
 
     def _keep_copies_together(self) -> None:
         if not (copies := self.reading.copies()):
@@ -370,18 +355,7 @@ class _Build:
     def _no_new_rows(self) -> UserError:
         return UserError(f"{self.config.path} has no new rows: earlier runs have trained on them.")
 
-    def _assigned(self, spill: Spilled) -> tuple[pa.RecordBatch, NDArray, NDArray]:
-        """The batch, with each row's split and its place in the shuffle."""
-        batch, splits = spill.load(), spill.fixed
-        places = np.arange(len(batch))
-        if spill.split == "train":
-            dealt, places = self.splitter.assign(spill.first_row, batch)
-            splits = np.where(splits == FREE, dealt, splits)
-        if self.config.negatives:
-            splits = np.where(batch["label"].to_numpy() > 0, splits, SKIPPED)
-        return batch, splits, places
-
-    def _fit(self) -> tuple[Encoder, dict[str, Seen]]:
+    def _fit(self) -> Encoder:
         config, earlier, recipe = self.config, self.earlier, self.recipe
         times = np.array([one.times for one in self.training if len(one.times)]).reshape(-1, 2)
         time, self.latest = times.max(0).tolist() if len(times) else (None, None)
@@ -390,17 +364,24 @@ class _Build:
         self.notes = replace(self.notes, day=day, time=time, columns=self.columns)
         self.calendar = Calendar(day, config.forget_after)
 
-        def summary(spill: Spilled) -> Summary:
-            batch, splits, places = self._assigned(spill)
-            counted = ((splits == 0) | config.count_held_out) & (spill.earlier != 0)
-            return summarise(recipe, batch, counted, (splits == 0) & (places < _NUMBER_SAMPLE))
-
         _log.info("Fitting vocabularies and transforms")
-        summaries = map_in_order(summary, self.spills if config.count_held_out else self.training)
-        before, seen = (earlier.encoder, earlier.seen()) if earlier else (None, {})
-        encoder = fit_encoder(recipe, summaries, before, seen, self.calendar)
-        encoder.save(self.folder)
-        return encoder, seen
+        workers, scratch = self.workers, self.workers.scratch
+        if earlier:
+            self.before = workers.once("earlier", partial(earlier.encoder.indexed, scratch / "old"))
+
+        def fit() -> Encoder:
+            tasks = self._tasks(self.spills if config.count_held_out else self.training)
+            work = partial(self.dealer.count, config.count_held_out)
+            runs, summaries = zip(*workers.map("Summarising", work, tasks), strict=True)
+            kept = self.before.vocabularies if self.before else {}
+            counts = earlier.counts() if earlier else None
+            counting = Counting(recipe, self.calendar, kept, counts, scratch)
+            vocabularies = counting.vocabularies(workers, runs, self.folder)
+            encoder = fit_encoder(recipe, chain(*summaries), self.before, vocabularies)
+            encoder.save(self.folder)
+            return encoder.indexed(scratch / "index")
+
+        return workers.once("encoder", fit)
 
     def _collector(self, encoder: Encoder) -> Collector | None:
         """If the log has a field for its users and one for its items, which `ids` then names."""
@@ -410,8 +391,9 @@ class _Build:
             columns = id_columns(encoder, *named)
             self.ids = id_positions(self.recipe, columns) or []
             if self.ids and (old or sampled or self.splitter.rows <= _CATALOGUED_ROWS):
-                before = (old, self.earlier.encoder) if old and self.earlier else None
+                before = (old, self.before) if old and self.before else None
                 return Collector(encoder, columns, self.calendar, before)
+        self.ids = []
         if sampled:
             raise UserError(
                 "data.negatives needs a sparse field for the users and one for the items. Name "
@@ -419,98 +401,94 @@ class _Build:
             )
         return None
 
-    def _collect(
-        self, collector: Collector, batch: pa.RecordBatch, block: Block, splits: NDArray
-    ) -> Callable[[], None]:
-        """What is left to do in the rows' order."""
-        rows, times = np.flatnonzero(splits == 0), _times(batch)
-        ids = [batch[name].take(rows) for name in self.ids]
-        return partial(collector.add, block.take(rows), ids, None if times is None else times[rows])
-
     def _negatives(self, encoder: Encoder, collector: Collector) -> Negatives:
         """They need the whole catalogue first, and so a pass of their own."""
-        held_out: dict[int, list[list[Keys]]] = {1: [], 2: []}
-        for batch, splits, _ in map_in_order(self._assigned, self.spills):
-            self._collect(collector, batch, encoder.encode_clean(batch), splits)()
-            for split, pairs in held_out.items():
-                pairs.append([id_keys(batch[name])[splits == split] for name in self.ids])
+        held_out: list[list[Keys]] = []
+        work = partial(pieces.positives, self.dealer, encoder, self.ids)
+        for rows, pairs in self._scan(work, self.spills):
+            collector.add(*rows)
+            held_out += pairs
         if not (catalogue := collector.catalogue()):
             raise UserError(f"{self.config.path} has no positive training row with an item.")
-        np.save(self.folder / TEST_PAIRS, np.hstack(held_out[2]))
+        np.save(self.folder / TEST_PAIRS, np.hstack(held_out[1::2]))
         moving = name_some([*compress(encoder.schema.names, catalogue.of_item)], 40)
         self.assumptions.append(f"A sampled negative brings its own: {moving}")
-        pairs = held_out[1] + held_out[2]
-        return Negatives(catalogue, pairs, self.copies - 1, self.config.split_seed)
+        return Negatives(catalogue, held_out, self.copies - 1, self.config.split_seed)
 
-    def _write(self, encoder: Encoder, seen: dict[str, Seen]) -> dict[str, _Output]:
+    def _encoding(self, encoder: Encoder, negatives: Negatives | None) -> pieces.Encoding:
+        start, items = measuring_as(self.before, encoder) if self.before else None, []
+        if negatives:
+            catalogue = negatives.catalogue
+            items.append((encoder.schema.subset(catalogue.of_item), catalogue.items.features))
+            items += [start.block_from(encoder, *items[0])] if start else []
+        return pieces.Encoding(
+            self.dealer,
+            encoder,
+            self.folder,
+            Repeats(self.sources.values(), encoder),
+            self.reused,
+            SCORED_ROWS * self.splitter.rows // max(self.new_rows * self.copies, 1),
+            start,
+            self.ids,
+            negatives,
+            tuple(items),
+        )
+
+    def _encode(
+        self, encoding: pieces.Encoding, outputs: dict[str, _Output], collector: Collector | None
+    ) -> list[sorting.Run]:
+        """All but the training rows are then in their outputs."""
+        runs, repeats, tasks = [], [], self._tasks(self.spills)
+        header = {"descr": "|i1", "fortran_order": False, "shape": (self.splitter.rows,)}
+        with (self.folder / SPLITS_FILE).open("wb") as splits:
+            np.lib.format.write_array_header_1_0(splits, header)
+            for spills, done in zip(
+                tasks, self.workers.map("Encoding", encoding, tasks), strict=True
+            ):
+                runs.append(done.train)
+                repeats += done.repeats
+                splits.write(done.splits)
+                for name, file in done.files.items():
+                    if name != "start-test" or outputs[name].rows < SCORED_ROWS:
+                        outputs[name].append(file)
+                    else:
+                        (self.folder / file.name).unlink(missing_ok=True)
+                for rows in done.collected:
+                    assert collector
+                    collector.add(*rows)
+                for spill in spills:
+                    spill.path.unlink(missing_ok=True)
+        if not self.stored:
+            encoding.repeats.refuse(repeats)
+        return runs
+
+    def _write(self, encoder: Encoder) -> dict[str, _Output]:
         _log.info("Encoding and shuffling %s rows", f"{self.splitter.rows:,}")
-        record, repeats = record_type(encoder), Repeats(self.sources.values(), encoder)
-        outputs = {split: _Output(RowStore(self.folder / split, record)) for split in SPLITS}
-        if start := measuring_as(self.earlier.encoder, encoder) if self.earlier else None:
-            for name in ("start-new", "start-test"):
-                outputs[name] = _Output(RowStore(self.folder / name, record_type(start)))
-        collector, negatives, catalogue = self._collector(encoder), None, None
+        collector, negatives = self._collector(encoder), None
         if collector and self.config.negatives:
             negatives, collector = self._negatives(encoder, collector), None
-            catalogue = negatives.catalogue
-            items = encoder.schema.subset(catalogue.of_item), catalogue.items.features
-            earlier_items = start.block_from(encoder, *items) if start else items
-        shape = (self.splitter.rows,)
-        dealt = np.lib.format.open_memmap(self.folder / SPLITS_FILE, "w+", np.int8, shape)
-        sampled = SCORED_ROWS * self.splitter.rows // max(self.new_rows * self.copies, 1)
-
-        def deal(spill: Spilled) -> tuple[dict[str, Block], NDArray[np.int64], Any]:
-            """The rows by output, the places that order the training rows, and `_collect`."""
-            batch, splits, places = self._assigned(spill)
-            spill.path.unlink()
-            repeats.add(spill.first_row, batch, block := encoder.encode_clean(batch))
-            before = start.encode_from(self.recipe, batch) if start else block
-            new = (spill.fixed == FREE) & (places < sampled) & (splits != SKIPPED)
-            if spill.split == "train":
-                dealt[spill.first_row :][: len(batch)] = splits % SKIPPED
-            collect = self._collect(collector, batch, block, splits) if collector else None
-            if negatives:
-                draws = negatives.draw(spill.first_row, id_keys(batch[self.ids[0]]), splits == 0)
-                block = draws.block(encoder.schema, block, items)
-                before = draws.block(start.schema, before, earlier_items) if start else block
-                splits, new = splits[draws.rows], new[draws.rows]
-                places = places[draws.rows] * self.copies + draws.slots
-            rows = {split: np.flatnonzero(splits == at) for at, split in enumerate(SPLITS)}
-            rows |= {split: np.flatnonzero(new & (splits == 0)) for split in self.reused}
-            rows["train"] = rows["train"][np.argsort(places[rows["train"]])]
-            blocks = {split: block.take(chosen) for split, chosen in rows.items()}
-            if start:
-                blocks["start-test"] = before.take(rows["test"])
-                blocks["start-new"] = before.take(np.flatnonzero(new & ("test" not in self.reused)))
-            return blocks, places[rows["train"]], collect
-
-        lists = sum(one.list_ids for one in self.training) * self.copies
-        shuffler = _Shuffler(self.scratch, record, self.splitter.rows * self.copies, lists)
-        for blocks, places, collect in map_in_order(deal, self.spills):
-            shuffler.add(blocks.pop("train"), places)
-            for name, block in blocks.items():
-                if name != "start-test" or outputs[name].rows < SCORED_ROWS:
-                    outputs[name].append(block)
-            if collect:
-                collect()
-        if not self.stored:
-            repeats.refuse()
-        for block in shuffler.drain():
-            if not outputs["train"].rows:
-                usual = histograms(encoder.schema, [block.slice(0, _NUMBER_SAMPLE // 2)])
+        encoding = self._encoding(encoder, negatives)
+        names = [*SPLITS, *(("start-new", "start-test") if encoding.start else ())]
+        outputs = {name: _Output(self.folder / name, encoding.record(name)) for name in names}
+        runs, places = self._encode(encoding, outputs, collector), self.splitter.rows * self.copies
+        files = sorting.in_ranges(self.workers, "Shuffling", runs, range(places), encoding.shuffled)
+        for at, block in enumerate(map(outputs["train"].append, filter(None, files))):
+            if not at:
+                usual = histograms(encoder.schema, [block.slice(0, pieces.NUMBER_SAMPLE // 2)])
                 self.notes = replace(self.notes, histograms=usual)
-            outputs["train"].append(block)
         for split in SPLITS:
             _check_classes(
                 outputs[split], split, self.sources.get(split, self.sources["train"]), self.recipe
             )
-        catalogue = collector.catalogue() if collector else catalogue
-        ledger = self.reading.ledger(dealt, self.latest)
+        catalogue = (
+            collector.catalogue() if collector else negatives.catalogue if negatives else None
+        )
+        ledger = self.reading.ledger(np.load(self.folder / SPLITS_FILE, mmap_mode="r"), self.latest)
         if self.new_rows:
             days = [*self.notes.trained, (self.notes.day, outputs["train"].rows)]
             days = [one for one in days if self.calendar.remembers(np.array(one[0]))]
             self.notes = replace(self.notes, trained=days)
-        write_history(self.folder, self.notes, ledger, seen, catalogue)
+        write_history(self.folder, self.notes, ledger, catalogue)
         return outputs
 
 
@@ -552,7 +530,7 @@ def _fingerprint(encoder: Encoder, outputs: list[_Output]) -> str:
     if schema.sequences or schema.tasks:
         digest.update(msgspec.json.encode([schema.sequences, schema.tasks]))
     for vocabulary in encoder.vocabularies.values():
-        digest.update(vocabulary.keys.data)
+        _with_keys(digest, vocabulary)
     for output in outputs:
         digest.update(b"".join(part.digest() for part in output.digests))
     return digest.hexdigest()[:32]

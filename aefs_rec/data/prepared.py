@@ -19,8 +19,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from aefs_rec.data.history import History
+from aefs_rec.data.rows import RowFile, RowStore, record_type
 from aefs_rec.data.source import map_in_order
-from aefs_rec.errors import UserError
+from aefs_rec.errors import JobFailure, UserError
 from aefs_rec.features.block import Block, assemble, ranges
 from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.vocabulary import mix
@@ -30,7 +31,10 @@ T = TypeVar("T")
 _NAME_LENGTH = 24
 _CHECKSUMS = "checksums"
 _CHECKED_BYTES = 2**31
-_KEPT_SECONDS = 30 * 24 * 3600
+_CHECKED_BLOCK = 2**16
+_KEPT_SECONDS, _UNFINISHED_SECONDS = 30 * 24 * 3600, 2 * 24 * 3600
+SCRATCH = "scratch"
+"""A build that makes this folder keeps its finished pieces there, and can go on from them."""
 
 
 def cached(
@@ -52,6 +56,7 @@ def cached(
         raise UserError(
             f"Cannot write prepared data to {root}: {error}. Set data.cache to another folder."
         ) from error
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)
     return load(folder)
 
 
@@ -72,36 +77,44 @@ def mark_used(folder: Path) -> None:
 
 
 def _build(folder: Path, write: Callable[[Path], None]) -> None:
-    _remove(folder)
     partial = folder.with_suffix(".partial")
+    shutil.rmtree(folder, ignore_errors=True)
+    if not _recently_used(partial / SCRATCH, _UNFINISHED_SECONDS):
+        _remove(folder)
     try:
-        partial.mkdir(mode=0o700)
+        partial.mkdir(mode=0o700, exist_ok=True)
         write(partial)
-        for path in partial.iterdir():
+        for path in _files(partial):
             path.chmod(0o600)
         (partial / _CHECKSUMS).touch(0o600)
         (partial / _CHECKSUMS).write_bytes(_checksums(partial))
         partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    except Exception as error:  # But for a lost cluster, its pieces may be the cause.
+        if not isinstance(error, JobFailure):
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(set(folder.iterdir()) - {folder / _CHECKSUMS, folder / SCRATCH})
 
 
 def _intact(folder: Path) -> Path:
     if (folder / _CHECKSUMS).read_bytes() != _checksums(folder):
         raise OSError(f"{folder} is damaged")
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)
     return folder
 
 
 def _checksums(folder: Path) -> bytes:
-    """Of the content. Of a file too large to read at each start: its time and spaced blocks."""
-    lines = []
-    for path in sorted(set(folder.iterdir()) - {folder / _CHECKSUMS}):
-        status, checksum = path.stat(), 0
-        stride = 2**20 * (status.st_size // _CHECKED_BYTES + 1)
+    """Of the content. If that is too much to read at each start: of times and spaced blocks."""
+    lines, files = [], {path: path.stat() for path in _files(folder)}
+    skips = sum(status.st_size for status in files.values()) // _CHECKED_BYTES
+    for path, status in files.items():
+        checksum, written = 0, status.st_mtime_ns if skips else 0
         with path.open("rb") as file:
-            for start in range(0, status.st_size, stride):
-                checksum = zlib.crc32(os.pread(file.fileno(), 2**20, start), checksum)
-        written = status.st_mtime_ns if stride > 2**20 else 0
+            for start in range(0, status.st_size, _CHECKED_BLOCK * (skips + 1)):
+                checksum = zlib.crc32(os.pread(file.fileno(), _CHECKED_BLOCK, start), checksum)
         lines.append(f"{path.name} {status.st_size} {written} {checksum}\n")
     return "".join(lines).encode()
 
@@ -110,16 +123,21 @@ def _remove_unused(root: Path) -> None:
     """Old entries, and what killed builds left. A running build holds its lock."""
     for lock in root.glob("[0-9a-f]" * _NAME_LENGTH + ".lock"):
         folder = lock.with_suffix("")
-        if not _recently_used(folder):
+        if not _is_wanted(folder):
             with suppress(OSError), FileLock(lock, timeout=0, mode=0o600):
-                if not _recently_used(folder):
+                if not _is_wanted(folder):
                     _remove(folder)
                     lock.unlink()
 
 
-def _recently_used(folder: Path) -> bool:
+def _is_wanted(folder: Path) -> bool:
+    unfinished = folder.with_suffix(".partial") / SCRATCH
+    return _recently_used(folder, _KEPT_SECONDS) or _recently_used(unfinished, _UNFINISHED_SECONDS)
+
+
+def _recently_used(folder: Path, seconds: float) -> bool:
     try:
-        return time.time() - folder.stat().st_mtime < _KEPT_SECONDS
+        return time.time() - folder.stat().st_mtime < seconds
     except FileNotFoundError:
         return False
 
@@ -152,82 +170,12 @@ def permute(indices: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int6
     return result.astype(np.int64)
 
 
-def record_type(encoder: Encoder) -> np.dtype:
-    """One row: the arrays of a `Block`, and where its lists start in the second file."""
-    count = encoder.schema.count
-    sparse, dense, multi = count("sparse"), count("dense"), count("multi")
-    parts: list[tuple] = [
-        ("ids", "<i4", (sparse + dense,)),
-        ("values", "<f4", (dense,)),
-        ("list_lengths", "<i4", (multi,)),
-        ("list_scales", "<f4", (multi,)),
-        ("labels", "<f4"),
-    ]
-    parts += [("weights", "<f4")] if encoder.recipe.weight else []
-    parts += [("users", "<i8")] if encoder.recipe.user else []
-    parts += [("vectors", "<f4", (encoder.schema.floats,))] if encoder.schema.floats else []
-    parts += (
-        [("other_labels", "<f4", (others,))] if (others := len(encoder.recipe.other_labels)) else []
-    )
-    parts += [("list_start", "<i8")] if multi else []
-    return np.dtype(parts)
-
-
 def measuring_as(earlier: Encoder, now: Encoder) -> Encoder:
     """The earlier encoder, for rows that have the later one's weights and users."""
     encoder = copy(earlier)
     roles = {"weight": now.recipe.weight, "user": now.recipe.user}
     encoder.recipe = msgspec.structs.replace(earlier.recipe, **roles)
     return encoder
-
-
-class RowStore:
-    def __init__(self, stem: Path, record: np.dtype) -> None:
-        self.stem, self.record = stem, record
-        self.paths = stem.with_suffix(".rows"), stem.with_suffix(".lists")
-        self._arrays = [name for name in record.names or () if name != "list_start"]
-        self._has_lists = "list_start" in (record.names or ())
-
-    def append(self, block: Block) -> tuple[NDArray, NDArray]:
-        """Returns what was written to each file."""
-        records = np.empty(len(block), self.record)
-        for name in self._arrays:
-            records[name] = getattr(block, name)
-        with self.paths[0].open("ab") as rows, self.paths[1].open("ab") as lists:
-            if self._has_lists:
-                records["list_start"] = lists.tell() // 4 + block.list_offsets[:-1]
-            written = records.view(np.uint8), block.list_ids.view(np.uint8)
-            rows.write(written[0].data)
-            lists.write(written[1].data)
-        return written
-
-    def read(self, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> Block:
-        """The given runs of rows, none of them empty, end to end."""
-        records = _read_runs(self.paths[0], self.record, starts, lengths)
-        arrays = {name: records[name].copy() for name in self._arrays}
-        list_ids = np.zeros(0, np.int32)
-        if self._has_lists and len(records):
-            firsts = np.cumsum(lengths) - lengths
-            counts = np.add.reduceat(arrays["list_lengths"].sum(axis=1), firsts)
-            list_starts = records["list_start"][firsts]
-            list_ids = _read_runs(self.paths[1], list_ids.dtype, list_starts, counts)
-        return Block(list_ids=list_ids, **arrays)
-
-
-def _read_runs(path: Path, item: np.dtype, starts: NDArray, lengths: NDArray) -> NDArray:
-    result = np.empty(lengths.sum(), item)
-    target, done = result.view(np.uint8).data, 0
-    offsets, sizes = (starts * item.itemsize).tolist(), (lengths * item.itemsize).tolist()
-    try:
-        with path.open("rb", buffering=0) as file:
-            descriptor = file.fileno()
-            for offset, size in zip(offsets, sizes, strict=True):
-                if os.preadv(descriptor, [target[done : done + size]], offset) != size:
-                    raise OSError("it is too short")
-                done += size
-    except OSError as error:
-        raise UserError(f"The prepared data in {path} is damaged ({error}). Run again.") from error
-    return result
 
 
 MANIFEST = "manifest.json"
@@ -253,6 +201,8 @@ class Manifest:
     warnings: list[str]
     other_rates: list[float]
     """The positive rates of the tasks after the first, among the rows that have their label."""
+    files: dict[str, list[RowFile]]
+    """By split or sample."""
 
 
 @dataclass
@@ -265,7 +215,6 @@ class Prepared(Manifest):
 
     def __post_init__(self) -> None:
         self.schema = self.encoder.schema
-        self._list_bytes = {path.stem: path.stat().st_size for path in self.folder.glob("*.lists")}
 
     @classmethod
     def open(cls, folder: Path | str, earlier: History | None = None) -> Self:
@@ -274,7 +223,12 @@ class Prepared(Manifest):
             manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
         except (OSError, msgspec.MsgspecError) as error:
             raise UserError(f"{folder} holds no complete prepared data: {error}") from error
-        return cls(**vars(manifest), folder=folder, encoder=Encoder.load(folder), earlier=earlier)
+        return cls(
+            **vars(manifest),
+            folder=folder,
+            encoder=Encoder.load(folder, lazily=True),
+            earlier=earlier,
+        )
 
     def require_held_out(self) -> None:
         """For whatever ranks models by their figures."""
@@ -312,9 +266,8 @@ class Prepared(Manifest):
         if start_row < 0 or (start_row < rows and start_row % batch_size):
             raise ValueError(f"row {start_row} does not start a batch of {batch_size}")
         mark_used(self.folder)
-        store = RowStore(self.folder / split, record_type(self.encoder))
-        row_bytes = store.record.itemsize + self._list_bytes[split] / rows
-        step = batch_size * max(int(_READ_BYTES / row_bytes * world_size / batch_size), 1)
+        store = RowStore(self.folder / split, record_type(self.encoder), self.files[split])
+        step = batch_size * max(int(_READ_BYTES / store.row_bytes * world_size / batch_size), 1)
 
         def read(first: int) -> list[Block]:
             starts = np.arange(first, min(first + step, rows), batch_size)

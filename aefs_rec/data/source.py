@@ -1,14 +1,15 @@
 """The rows at one location, table by table, with every fault traced to its file and row."""
 
+import dataclasses
 import logging
 import os
 import re
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
+from itertools import islice, zip_longest
 from typing import Self, TypeVar, get_args
 
 import numpy as np
@@ -30,9 +31,11 @@ from aefs_rec.features.vocabulary import Keys
 T = TypeVar("T")
 R = TypeVar("R")
 _Part = tuple[File, Piece]
+Place = tuple[int, int]
+"""Of a piece: its group of files, and its number in that."""
 
 _log = logging.getLogger(__name__)
-_MAX_THREADS = 6  # Each holds a piece of input and its parsed form.
+MAX_THREADS = 6  # Each holds a piece of input and its parsed form.
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -45,11 +48,15 @@ _SPLIT_NAMES = {
 _FEW_FILES = 8
 _JOINED_BYTES = 2**22
 """Many small files are joined up to this size, because each table has a cost for each column."""
+GROUP_BYTES = 2**28
+"""One reader takes consecutive files up to this size."""
+MOST_STRIPES = 4
+"""Readers that share a file each read all of it, and so more gain little."""
 _READ_ERRORS = (UserError, OSError, UnicodeError, pa.ArrowException)
 
 
 def map_in_order(
-    function: Callable[[T], R], items: Iterable[T], most_threads: int = _MAX_THREADS
+    function: Callable[[T], R], items: Iterable[T], most_threads: int = MAX_THREADS
 ) -> Iterator[R]:
     """Like `map`, a few items ahead of the consumer, unless it may have no thread."""
     if not most_threads:
@@ -67,6 +74,19 @@ def map_in_order(
             yield pending.popleft().result()
 
 
+def grouped(items: Iterable[T], size: Callable[[T], int], most: int) -> list[list[T]]:
+    """Consecutive items, up to `most` together unless one is larger by itself."""
+    groups: list[list[T]] = []
+    room = -1
+    for item in items:
+        if (own := size(item)) > room:
+            groups.append([])
+            room = most
+        groups[-1].append(item)
+        room -= own
+    return groups
+
+
 @dataclass(frozen=True)
 class Source:
     location: str
@@ -76,6 +96,10 @@ class Source:
     """Names of columns, which show where a header is. The label's is first."""
     rows: dict[str, int] = field(default_factory=dict)
     """Of each file, once it has been read."""
+    group: int = 0
+    stripe: tuple[int, int] = (0, 1)
+    """One of several readers parses every so many pieces: the first, and that step."""
+    threads: int = MAX_THREADS
 
     @classmethod
     def at(cls, location: str, dialect: Dialect, known: Sequence[str]) -> Self:
@@ -115,6 +139,20 @@ class Source:
     def of_files(self, files: Iterable[File]) -> "Source":
         return Source(self.location, [*files], self.dialect, self.known)
 
+    def shares(self, readers: int, threads: int, group_bytes: int | None = None) -> list["Source"]:
+        """Parts to read apart. The pieces and their places do not depend on the `readers`."""
+        groups = grouped(self.files, lambda file: file.size, group_bytes or GROUP_BYTES)
+        stripes = min(-(-readers // len(groups)), MOST_STRIPES)
+        return [
+            Source(self.location, files, self.dialect, self.known, {}, at, (k, stripes), threads)
+            for at, files in enumerate(groups)
+            for k in range(stripes)
+        ]
+
+    def require_rows(self, rows: int) -> None:
+        if not rows:
+            raise UserError(f"{self.location} has no rows.")
+
     def header(self, last: bool = False) -> list[str]:
         """The names of the columns of the first file that has rows, or of the last."""
         source = self.of_files(self.files[:: -1 if last else 1])
@@ -145,7 +183,20 @@ class Source:
         self, work: Callable[[pa.Table], R], *, labelled: bool, select: Select | None = None
     ) -> Iterator[R]:
         """Apply `work`, in threads, to each table. `select` spares reading unwanted columns."""
+        return self._results(self._pieces(work, labelled, select))
 
+    def _results(self, pieces: Iterator[tuple[Place, Counter[str], list[R]]]) -> Iterator[R]:
+        for _, _, results in pieces:
+            yield from results
+        self.require_rows(sum(self.rows.values()))
+
+    def _pieces(
+        self,
+        work: Callable[[pa.Table], R],
+        labelled: bool,
+        select: Select | None,
+        wanted: Callable[[Place], bool] = lambda place: True,
+    ) -> Iterator[tuple[Place, Counter[str], list[R]]]:
         def apply(parts: list[_Part]) -> list[tuple[_Part, int, R | Exception | None]]:
             """Each part with its rows. The first has the result for all."""
             try:
@@ -160,22 +211,32 @@ class Source:
             return [outcome for part in parts for outcome in apply([part])]
 
         self.rows.update(dict.fromkeys((file.path for file in self.files), 0))
-        outcomes, logged = map_in_order(apply, self._runs(labelled, select)), time.monotonic()
-        for (file, piece), rows, result in chain.from_iterable(outcomes):
-            if isinstance(result, RowError):
-                line = f" (line {piece.line_of(result.row)})" if piece.line_of else ""
-                row = self.rows[file.path] + result.row + 1
-                raise UserError(f"{file.path}, row {row}{line}: {result.problem}") from result
-            if isinstance(result, Exception):
-                raise _in_file(file, result) from result
-            self.rows[file.path] += rows
+        runs = islice(enumerate(self._runs(labelled, select)), self.stripe[0], None, self.stripe[1])
+        left, logged = (run for run in runs if wanted((self.group, run[0]))), time.monotonic()
+        outcomes = map_in_order(lambda run: (run[0], apply(run[1])), left, self.threads)
+        for read, (number, parts) in enumerate(outcomes):
+            counts, results = Counter[str](), []
+            for (file, piece), rows, result in parts:
+                if isinstance(result, RowError):
+                    line = f" (line {piece.line_of(result.row)})" if piece.line_of else ""
+                    before = self if read == number else self._up_to(number, labelled, select)
+                    row = before.rows[file.path] + counts[file.path] + result.row + 1
+                    raise UserError(f"{file.path}, row {row}{line}: {result.problem}") from result
+                if isinstance(result, Exception):
+                    raise _in_file(file, result) from result
+                counts[file.path] += rows
+                results += [] if result is None else [result]
+            self.rows.update({path: self.rows[path] + rows for path, rows in counts.items()})
             if time.monotonic() - logged > 10:
-                _log.info("Read %s rows of %s", f"{sum(self.rows.values()):,}", self.location)
+                _log.info("Read %s rows of %s", f"{self.rows[file.path]:,}", file.path)
                 logged = time.monotonic()
-            if result is not None:
-                yield result
-        if not any(self.rows.values()):
-            raise UserError(f"{self.location} has no rows.")
+            yield (self.group, number), counts, results
+
+    def _up_to(self, piece: int, labelled: bool, select: Select | None) -> "Source":
+        """With the `rows` of all pieces before this one, which others have read."""
+        whole = dataclasses.replace(self, rows={}, stripe=(0, 1))
+        deque(islice(whole._pieces(len, labelled, select), piece), maxlen=0)
+        return whole
 
     def clean(
         self, recipe: Recipe, purpose: Purpose, then: Callable[[pa.RecordBatch], R]
@@ -191,6 +252,17 @@ class Source:
         then: Callable[[pa.RecordBatch, pa.Table], R],
     ) -> Iterator[R]:
         """`then` also gets the columns in `keep`, as the file has them."""
+        return self._results(self.clean_pieces(recipe, purpose, keep, then))
+
+    def clean_pieces(
+        self,
+        recipe: Recipe,
+        purpose: Purpose,
+        keep: Sequence[str],
+        then: Callable[[pa.RecordBatch, pa.Table], R],
+        wanted: Callable[[Place], bool] = lambda place: True,
+    ) -> Iterator[tuple[Place, Counter[str], list[R]]]:
+        """Each piece's place, its rows by file, and its results. There may be no rows at all."""
         seen: set[int] = set()
 
         def select(names: Sequence[str]) -> dict[str, int]:
@@ -199,15 +271,11 @@ class Source:
         def work(table: pa.Table) -> R:
             batch = recipe.clean(table, purpose)
             seen.update([] if purpose == "predict" else batch["label"].unique().to_pylist())
-            if {-1, 0} <= seen:
-                raise UserError(
-                    f"column {recipe.label!r} holds both -1 and 0, here or with the other files. "
-                    "If both are negative, set data.label_threshold = 0."
-                )
+            check_labels(recipe, seen)
             kept = find_columns(table.column_names, keep)
             return then(batch, pa.table({name: table[at] for name, at in kept.items()}))
 
-        return self.map(work, labelled=purpose != "predict", select=select)
+        return self._pieces(work, purpose != "predict", select, wanted)
 
     def _runs(self, labelled: bool, select: Select | None) -> Iterator[list[_Part]]:
         """The pieces of all files, with the small ones together if there are many files."""
@@ -234,6 +302,14 @@ class Source:
                 raise _in_file(file, error) from error
         if run:
             yield run
+
+
+def check_labels(recipe: Recipe, seen: set[int]) -> None:
+    if {-1, 0} <= seen:
+        raise UserError(
+            f"column {recipe.label!r} holds both -1 and 0, here or with the other files. "
+            "If both are negative, set data.label_threshold = 0."
+        )
 
 
 def _in_file(file: File, error: Exception) -> UserError:

@@ -1,8 +1,10 @@
 """Dealing clean batches into the splits, and refusing files that would leak across them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from aefs_rec.config.data import DataConfig
 from aefs_rec.data.ledger import NEW, beyond_chance
 from aefs_rec.data.prepared import permute
+from aefs_rec.data.sorting import map_batch, write_batch
 from aefs_rec.data.source import Source
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
@@ -35,7 +38,8 @@ class Spilled:
     path: Path
     split: str
     rows: int
-    list_ids: int
+    size: int
+    labels: set[int]
     classes: NDArray[np.int64]
     """The rows of each, among those that the splitter deals."""
     times: NDArray[np.float64]
@@ -53,18 +57,26 @@ class Spilled:
 
     @classmethod
     def of(cls, batch: pa.RecordBatch, path: Path, split: str) -> "Spilled":
-        with pa.OSFile(str(path), "w") as file, pa.ipc.new_stream(file, batch.schema) as writer:
-            writer.write_batch(batch)
-        ids = sum(len(one.values) for one in batch.columns if pa.types.is_large_list(one.type))
+        write_batch(path, batch)
+        labels = set(batch["label"].unique().to_pylist())
         times = batch["time"].to_numpy() if "time" in batch.schema.names else np.zeros(0)
         if len(times := times[np.isfinite(times)]):
             times = np.quantile(times, [0.99, 1], method="higher")
         classes, rule = np.bincount(classes_of(batch), minlength=3), SPLITS.index(split) or FREE
-        return cls(path, split, len(batch), ids, classes, times, rule=(rule,))
+        return cls(path, split, len(batch), batch.nbytes, labels, classes, times, rule=(rule,))
 
     def load(self) -> pa.RecordBatch:
-        with pa.OSFile(str(self.path)) as file:
-            return pa.ipc.open_stream(file).read_next_batch()
+        return map_batch(self.path)
+
+    def cut(self, rows: int) -> "Spilled":
+        return self.of(self.load()[:rows], self.path.with_suffix(".cut"), self.split)
+
+    def free_classes(self) -> NDArray[np.int64]:
+        return np.bincount(classes_of(self.load())[self.fixed == FREE], minlength=3)
+
+
+Scan = Callable[[Callable[[Spilled], Any], list[Spilled]], Iterator[Any]]
+"""`map`, on the workers."""
 
 
 class Splitter(Struct, frozen=True):
@@ -97,24 +109,24 @@ class Splitter(Struct, frozen=True):
 
 
 def plan_split(
-    config: DataConfig, shares: list[float], spills: list[Spilled], balance: bool, warm: bool
+    config: DataConfig,
+    shares: list[float],
+    spills: list[Spilled],
+    balance: bool,
+    warm: bool,
+    scan: Scan,
 ) -> Splitter:
     """With `balance`, a rare class gets into every split. A `warm` day may have just one time."""
     (valid, test), rows = shares, sum(spill.rows for spill in spills)
     test_start = rows - int(rows * test + 1e-6)
     random = Splitter(rows, config.split_seed, (test_start - int(rows * valid + 1e-6), test_start))
     classes = sum(spill.classes[:2] for spill in spills)
-    is_rare = balance and np.min(classes) <= _RARE_ROWS
+    is_rare = balance and bool(np.min(classes) <= _RARE_ROWS)
     if not (config.time or is_rare) or not (valid or test) or not np.sum(classes):
         return random
-    sample, rare = [], []
-    for spill in spills:
-        batch = spill.load()
-        places, free = random.assign(spill.first_row, batch)[1], spill.fixed == FREE
-        order = batch["time"].to_numpy() if config.time else places
-        sampled = free & (places < _TIME_SAMPLE * (rows / np.sum(classes) if warm else 1))
-        sample.append(order[sampled])
-        rare.append(order[(classes_of(batch) == np.argmin(classes)) & (sampled | free & is_rare)])
+    limit = _TIME_SAMPLE * (rows / np.sum(classes) if warm else 1)
+    draw = partial(_orders, random, bool(config.time), limit, int(np.argmin(classes)), is_rare)
+    sample, rare = zip(*scan(draw, spills), strict=True)
     of_rare = np.sort(np.concatenate(rare))
     if not config.time:
         dealt = np.bincount(np.searchsorted(random.cuts, of_rare, "right"), minlength=3)
@@ -128,7 +140,7 @@ def plan_split(
     times, counts = np.unique(np.concatenate(sample), return_counts=True)
     if len(times) <= bool(valid) + bool(test):
         if warm:
-            return plan_split(replace(config, time=None), shares, spills, balance, warm)
+            return plan_split(replace(config, time=None), shares, spills, balance, warm, scan)
         raise UserError(f"{config.path}: column {config.time!r} has too few times to split by.")
     # Rows of one time stay together: each cut is the change of time nearest to its share.
     before = (np.cumsum(counts) - counts) / counts.sum()
@@ -149,6 +161,16 @@ def plan_split(
     return replace(random, cuts=cuts, by_time=True)
 
 
+def _orders(
+    random: Splitter, timed: bool, limit: float, rarer: int, is_rare: bool, spill: Spilled
+) -> tuple[NDArray, NDArray]:
+    """The times, or else the places, of a sample of the rows, and of those of the rarer class."""
+    batch = spill.load()
+    places, free = random.assign(spill.first_row, batch)[1], spill.fixed == FREE
+    order, sampled = batch["time"].to_numpy() if timed else places, free & (places < limit)
+    return order[sampled], order[(classes_of(batch) == rarer) & (sampled | free & is_rare)]
+
+
 def classes_of(batch: pa.RecordBatch) -> NDArray[np.int64]:
     """0 for a negative row, 1 for a positive one, and 2 for one without weight."""
     weighted = batch["weight"].to_numpy() > 0 if "weight" in batch.schema.names else True
@@ -165,11 +187,10 @@ class Repeats:
         keys = {key for source in sources for file in source.files for key in file.partitions}
         self._own = [one.name not in keys for one in encoder.schema.fields if one.kind != "multi"]
         self._timed = len(sources) == 1 and encoder.recipe.time not in (None, *keys)
-        self._parts: list[NDArray[np.int64]] = []
 
-    def add(self, first_row: int, batch: pa.RecordBatch, block: Block) -> None:
+    def sample(self, first_row: int, batch: pa.RecordBatch, block: Block) -> list[NDArray]:
         if len(self._paths) < 2:
-            return
+            return []
         lists = np.append(np.uint64(0), mix(block.list_ids.astype(np.uint64)).cumsum())
         keys = np.diff(lists[block.list_offsets])
         times = [batch["time"].to_numpy().view(np.uint64)] if self._timed else []
@@ -179,15 +200,13 @@ class Repeats:
         keys = mix(keys)
         rows = np.flatnonzero(keys < 2.0**64 * _COMPARED_ROWS / self._ends[-1])
         files = np.searchsorted(self._ends, first_row + rows, "right")
-        self._parts.append(
-            np.stack([keys[rows].view(np.int64), files, classes_of(batch)[rows] == 1])
-        )
+        return [np.stack([keys[rows].view(np.int64), files, classes_of(batch)[rows] == 1])]
 
-    def refuse(self) -> None:
+    def refuse(self, samples: list[NDArray]) -> None:
         """Naturally equal rows repeat within files too, or differ in their labels."""
-        if not self._parts:
+        if not samples:
             return
-        rows, count = np.hstack(self._parts), len(self._paths)
+        rows, count = np.hstack(samples), len(self._paths)
         keys, files, labels = rows[:, np.lexsort(rows[1::-1])]
         sizes, sums = np.bincount(files, minlength=count), np.zeros(count, np.uint64)
         np.add.at(sums, files, mix((keys + labels).view(np.uint64)))

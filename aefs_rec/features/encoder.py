@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, Literal, Self
@@ -34,13 +36,14 @@ from aefs_rec.features.multi_value import (
 )
 from aefs_rec.features.schema import MAX_FIELDS, MAX_TABLE_ROWS, Field, Layout, Schema, find_columns
 from aefs_rec.features.vocabulary import (
-    Calendar,
+    PIECE_TOKENS,
     Counts,
     Hashed,
-    Seen,
-    TokenCounter,
+    StoredVocabulary,
     Vocabulary,
+    admit,
     hash_tokens,
+    write_tokens,
 )
 
 Purpose = Literal["train", "evaluate", "predict"]
@@ -87,6 +90,12 @@ class Recipe(Struct, frozen=True):
     @property
     def columns(self) -> list[str]:
         return [self.label, *(name for field in self.fields for name in field.sources)]
+
+    @property
+    def min_counts(self) -> dict[str, int]:
+        """Of the tables that have a vocabulary."""
+        counted = (one for one in self.fields if one.has_tokens and not one.hash_rows)
+        return {one.table_name: one.min_count or 1 for one in counted}
 
     def find(self, names: Sequence[str], purpose: Purpose) -> dict[str, int]:
         """The positions of the columns that `purpose` reads."""
@@ -398,6 +407,33 @@ class Encoder:
         found = self.vocabularies[table].find(earlier.vocabularies[table].keys[rows - 1])
         return np.where(rows == 0, 0, np.where(found, found, -1))
 
+    def ids_from(self, earlier: "Encoder") -> Iterator[NDArray[np.int32]]:
+        """`rows_from` for all its ids, in pieces, with both encoders' tables end to end."""
+        starts = dict(
+            zip(self.schema.tables, accumulate([0, *self.schema.tables.values()]), strict=False)
+        )
+        for table, size in earlier.schema.tables.items():
+            shared = self.shares_table(earlier, table)
+            if shared and table in self.vocabularies:
+                yield np.array([starts[table]], np.int32)
+                for rows in self.vocabularies[table].rows_of(earlier.vocabularies[table]):
+                    yield np.where(rows > 0, rows + starts[table], -1)
+                continue
+            for first in range(0, size, PIECE_TOKENS):
+                rows = np.arange(first, min(first + PIECE_TOKENS, size), dtype=np.int32)
+                yield rows + starts[table] if shared else np.full_like(rows, -1)
+
+    def indexed(self, stem: Path) -> "Encoder":
+        """With its large stored vocabularies looked up in files, whose names start with `stem`."""
+        encoder = copy(self)
+        encoder.vocabularies = {
+            name: one.indexed(stem.with_suffix(f".{at}"))
+            if isinstance(one, StoredVocabulary)
+            else one
+            for at, (name, one) in enumerate(self.vocabularies.items())
+        }
+        return encoder
+
     def block_from(self, earlier: "Encoder", fields: Schema, block: Block) -> tuple[Schema, Block]:
         """Rows of some of an earlier encoder's fields, with this one's ids, or else unknown."""
         kept = fields.subset(self.shares_field(earlier, field) for field in fields.fields)
@@ -526,32 +562,35 @@ class Encoder:
         """`hashed` stores the tokens' hashes in their place, which is all that scoring needs."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        tokens = [one.keys[:-1] if hashed else one.tokens for one in self.vocabularies.values()]
-        type = pa.uint64() if hashed else pa.large_string()
-        table = pa.table({"token": pa.chunked_array(tokens, type)})
-        pq.write_table(table, folder / "vocabularies.parquet", use_dictionary=False)
-        sizes = {name: len(vocabulary.tokens) for name, vocabulary in self.vocabularies.items()}
+        every, file = self.vocabularies.values(), folder / "vocabularies.parquet"
+        if hashed:
+            write_tokens(file, (one.keys[:-1] for one in every), pa.uint64())
+        else:
+            write_tokens(file, (part for one in every for part in one.pieces()), pa.large_string())
+        sizes = {name: vocabulary.rows - 1 for name, vocabulary in self.vocabularies.items()}
         fitted = self.recipe, self.transforms, self.slots, sizes, self.dropped_slots, self.changes
         saved = _Saved(FORMAT_VERSION if self.changes else 2, *fitted)
         (folder / "encoder.json").write_bytes(msgspec.json.encode(saved))
 
     @classmethod
-    def load(cls, folder: Path | str) -> Self:
+    def load(cls, folder: Path | str, lazily: bool = False) -> Self:
+        """`lazily` leaves the vocabularies in the folder, until they are used."""
         try:
             text = (Path(folder) / "encoder.json").read_bytes()
             version = msgspec.json.decode(text, type=_Version).version
             if version > FORMAT_VERSION:
                 raise ValueError(f"it has format {version}; this release reads {FORMAT_VERSION}")
             saved = msgspec.json.decode(text, type=_Saved)
-            with pq.ParquetFile(Path(folder) / "vocabularies.parquet") as file:
-                tokens = whole(file.read()["token"])
-            if len(tokens) != sum(saved.vocabulary_sizes.values()):
-                raise ValueError("its two files do not belong together")
+            with pq.ParquetFile(path := Path(folder) / "vocabularies.parquet") as file:
+                if file.metadata.num_rows != sum(saved.vocabulary_sizes.values()):
+                    raise ValueError("its two files do not belong together")
+                tokens = None if lazily else whole(file.read()["token"])
         except (OSError, ValueError, msgspec.MsgspecError) as error:
             raise UserError(f"Cannot load the encoder in {folder}: {error}") from error
-        vocabularies = {}
+        vocabularies = StoredVocabulary.all_in(path, saved.vocabulary_sizes)
         for name, size in saved.vocabulary_sizes.items():
-            vocabularies[name], tokens = Vocabulary(tokens[:size]), tokens[size:]
+            if tokens is not None:
+                vocabularies[name], tokens = Vocabulary(tokens[:size]), tokens[size:]
         recipe = saved.recipe
         if version == 1 and recipe.dialect.decimal == ".":  # It was the default, not a choice.
             recipe = replace(recipe, dialect=replace(recipe.dialect, decimal=None))
@@ -622,33 +661,30 @@ def fit_encoder(
     recipe: Recipe,
     summaries: Iterable[Summary],
     earlier: Encoder | None = None,
-    seen: dict[str, Seen] | None = None,
-    calendar: Calendar = Calendar(),  # noqa: B008
+    counted: dict[str, Vocabulary] | None = None,
 ) -> Encoder:
-    """A field that `earlier` has too keeps its live tokens, its transform and its slots.
+    """A field that `earlier` has too keeps its transform and its slots.
 
-    `seen` holds the earlier counts by table, and is brought up to date.
+    `counted` are the vocabularies, if the counts were too many to leave in the summaries.
     """
-    seen = {} if seen is None else seen
-    counters: dict[str, TokenCounter] = defaultdict(TokenCounter)
+    counters: dict[str, list[Counts]] = defaultdict(list)
     samples: dict[str, list[NDArray[np.float64]]] = defaultdict(list)
     longest: dict[str, int] = defaultdict(int)
     for summary in summaries:
         for table, counts in summary.counts:
-            counters[table].add(counts)
+            counters[table].append(counts)
         for name, numbers in summary.numbers.items():
             samples[name].append(numbers)
         for name, length in summary.longest.items():
             longest[name] = max(longest[name], length)
 
-    vocabularies, transforms, slots = {}, {}, {}
+    vocabularies = counted or {
+        table: Vocabulary(admit(Counts.merge(counters[table]), min_count)[0])
+        for table, min_count in recipe.min_counts.items()
+    }
+    transforms, slots = {}, {}
     for config in recipe.fields:
-        name, table = config.name, config.table_name
-        if table in counters:
-            kept = earlier.vocabularies.get(table) if earlier else None
-            vocabularies[table], seen[table] = counters.pop(table).vocabulary(
-                config.min_count or 1, calendar, kept, seen.get(table)
-            )
+        name = config.name
         if config.kind == "vector":
             transforms[name] = FittedTransform.of_vectors(np.concatenate(samples[name]))
         elif name in samples:
@@ -664,8 +700,6 @@ def fit_encoder(
         if config.kind == "sequence":
             before = earlier.slots.get(config.parallel_to or name, 0) if earlier else 0
             slots[name] = config.max_length or max(longest[name], before)
-    for table in seen.keys() - vocabularies.keys():
-        del seen[table]
     encoder = Encoder(recipe, vocabularies, transforms, slots)
     changes = earlier and _changes(earlier, encoder)
     return Encoder(recipe, vocabularies, transforms, slots, (), changes) if changes else encoder

@@ -70,28 +70,31 @@ def run_job(
             )
 
 
-def data_of_run(config: Config, out: Path | str | None) -> Prepared:
+def data_of_run(config: Config, out: Path | str | None, cluster: str | None = None) -> Prepared:
     """A run that kept no history goes on with the fields and the split that it began with."""
     # After a search, only the search's own run has all the fields.
     folders = [RunFolder(path) for path in ((Path(out) / "search", Path(out)) if out else ())]
     run = next(filter(RunFolder.has_begun, folders), None)
     if run and run.repeats_its_preparation(config.data):
-        return _prepare_again(run, config.data, 2**62)
-    data = load_data(config.data, earlier := earlier_history(config, out))
+        return _prepare_again(run, config.data, 2**62, cluster)
+    data = load_data(config.data, earlier := earlier_history(config, out), None, None, cluster)
     if run is None or config.data.fields:
         return data
     with suppress(UserError):  # The run's folder will say what differs.
         if data.fingerprint != (began_with := run.identity().data_fingerprint):
             # Another release may have inferred other fields.
-            again = load_data(replace(config.data, fields=run.encoder().recipe.fields), earlier)
+            own = replace(config.data, fields=run.encoder().recipe.fields)
+            again = load_data(own, earlier, None, None, cluster)
             return again if again.fingerprint == began_with else data
     return data
 
 
-def _prepare_again(run: RunFolder, config: DataConfig, rows: int) -> Prepared:
+def _prepare_again(
+    run: RunFolder, config: DataConfig, rows: int, cluster: str | None = None
+) -> Prepared:
     own = History(run.encoder())
     stored = own.encoder.recipe if run.identity().format_version == 1 else None
-    return load_data(config, own, stored, rows)
+    return load_data(config, own, stored, rows, cluster)
 
 
 def load_data(
@@ -99,6 +102,7 @@ def load_data(
     earlier: History | None = None,
     stored: Recipe | None = None,
     first_rows: int | None = None,
+    cluster: str | None = None,
 ) -> Prepared:
     """The user's data or, without a path, the built-in synthetic log."""
     if config.path is None:
@@ -106,7 +110,7 @@ def load_data(
             raise UserError("The data settings describe a file, but --data.path names none.")
         logger.info("No --data.path: using the built-in SYNTHETIC click log.")
         config = SyntheticLog().write(cache_folder(config), config)
-    return prepare(config, earlier, stored, first_rows)
+    return prepare(config, earlier, stored, first_rows, cluster)
 
 
 def train_on(

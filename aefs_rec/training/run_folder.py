@@ -101,7 +101,7 @@ class RunFolder:
                         f"{self._encoder / name} is damaged, or belongs to another run. "
                         "Put the run's own back."
                     )
-        return Encoder.load(self._encoder)
+        return Encoder.load(self._encoder, lazily=True)
 
     def history(self) -> History:
         """What it hands on. Runs of 0.1.0 kept their encoder alone."""
@@ -112,7 +112,8 @@ class RunFolder:
         if not self.start.exists():
             return History(self.encoder())
         return History(
-            Encoder.load(self.start), self.start if (self.start / NOTES).exists() else None
+            Encoder.load(self.start, lazily=True),
+            self.start if (self.start / NOTES).exists() else None,
         )
 
     def repeats_its_preparation(self, data: DataConfig) -> bool:
@@ -254,8 +255,11 @@ class RunFolder:
             changed = changes(before, now, "data", {"cache"})
             lines += changed or ["the rows in its data files were different"]
         if lines:
+            onward = f" With --train.warm-start {self.path}, that carries on from its best model."
+            can = saved_steps(self.models) and not changes(before, now, "model")
             raise UserError(
                 f"{self.path} holds another run: {'; '.join(lines)}. Choose another --out."
+                + onward * bool(can and self.identity().data_fingerprint != data.fingerprint)
             )
         self.encoder()
 

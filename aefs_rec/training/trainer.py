@@ -265,7 +265,7 @@ class Trainer:
             logger.info("Resuming %s from step %d.", self.folder.path, step)
         elif self.settings.warm_start:
             earlier = RunFolder(local_path(self.settings.warm_start), self.folder.backbones)
-            warm_start(self.pipeline, self.data.encoder, earlier, Lineage.of(self.folder))
+            warm_start(self.pipeline, self.data.encoder, earlier, self.folder)
             for warning in earlier.warnings():
                 logger.warning("%s: %s", earlier.path, warning)
         # The count behind Adam's bias correction is not in the state that TorchRec hands out.

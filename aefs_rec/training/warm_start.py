@@ -2,8 +2,11 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +19,7 @@ from aefs_rec.backbones.attention import module_name
 from aefs_rec.config.run import Config
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.admission import TINY
-from aefs_rec.distributed.store import TableStore
+from aefs_rec.distributed.store import TableStore, TrainerStore
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.layout import RowLayout
 from aefs_rec.errors import UserError
@@ -24,6 +27,7 @@ from aefs_rec.features.encoder import Encoder
 from aefs_rec.features.schema import name_some
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method
+from aefs_rec.storage import scratch_beside, writing
 from aefs_rec.training.checkpoint import Checkpoint, flatten, local_rows
 from aefs_rec.training.lineage import Lineage
 from aefs_rec.training.pipeline import Pipeline
@@ -33,6 +37,7 @@ from aefs_rec.training.stored_tables import WIDE, StoredTable
 logger = logging.getLogger(__name__)
 
 Ids = NDArray[np.int64]
+Move = Callable[[Ids], Ids]
 MAY_CHANGE = {
     "dropout",
     "warmup_steps",
@@ -56,19 +61,17 @@ def check_warm_start(config: Config, data: Prepared, earlier: RunFolder, world: 
         raise UserError(f"{config.model.method} learns from validation rows: set data.valid_share.")
 
 
-def warm_start(
-    pipeline: Pipeline, encoder: Encoder, earlier: RunFolder, lineage: Lineage | None
-) -> None:
+def warm_start(pipeline: Pipeline, encoder: Encoder, earlier: RunFolder, run: RunFolder) -> None:
     """No rank holds more than a piece of the earlier tables."""
     world, tables, settings = pipeline.world, pipeline.tables, pipeline.config.train
     best, before = world.on_first(earlier.best_model), earlier.encoder()
+    lineage = Lineage.of(run)
     if lineage and lineage.ancestors[-1].data_fingerprint != earlier.identity().data_fingerprint:
         raise UserError(f"{earlier.path} is not the run that this one began from.")
     fields = _Fields(before, encoder, pipeline.config)
     world.on_each(lambda: best.read(fields.earlier_method.state_dict(), "dense."))
     fields.carry_weights(pipeline.method)
     _clear_new_tables(tables, before, encoder)
-    carry = partial(_carry_over, partial(_moved_ids, before, encoder), tables, world)
     last, stored = world.on_first(earlier.last_checkpoint), earlier.config().train
     if last:
         world.on_each(lambda: _carry_moments(last, fields, pipeline, stored.batch_size))
@@ -76,6 +79,23 @@ def warm_start(
     # Without its squared gradients, a well-trained row would take the large steps of a new one.
     if last and stored.table_optimizer == settings.table_optimizer:
         parts.append((last, flatten(tables.optimizer_state(), "table_optimizer.")))
+    with _moved_ids(before, encoder, world, run.path) as move:
+        kept = _carry_tables(partial(_carry_over, move, tables, world), tables, parts)
+    added = [one.name for one in encoder.schema.fields if one.added]
+    removed = [name for name in before.schema.names if name not in encoder.schema.names]
+    logger.info(
+        f"Warm start from step {best.step:,} of {earlier.path}: {kept:,} of its "
+        f"{before.schema.total_rows:,} rows kept, {encoder.schema.total_rows - kept:,} added."
+        + f" New fields: {name_some(added)}." * bool(added)
+        + f" Removed fields: {name_some(removed)}." * bool(removed)
+    )
+
+
+def _carry_tables(
+    carry: Callable[..., int], tables: TrainerStore, parts: list[tuple[Checkpoint, dict[str, Any]]]
+) -> int:
+    """`parts` are the best model with the weights, and any checkpoint with their optimizer's."""
+    best, _ = parts[0]
     kept = 0
     for name in reversed(tables.widths):  # the auxiliary table says which ids get main rows
         if name == "main" and tables.admission:
@@ -88,14 +108,7 @@ def warm_start(
                 if key.split(".")[1] == name and isinstance(table, ShardedTensor):
                     moved = carry(StoredTable(source, key), local_rows(table)[1], name)
                     kept = max(kept, moved)
-    added = [one.name for one in encoder.schema.fields if one.added]
-    removed = [name for name in before.schema.names if name not in encoder.schema.names]
-    logger.info(
-        f"Warm start from step {best.step:,} of {earlier.path}: {kept:,} of its "
-        f"{before.schema.total_rows:,} rows kept, {encoder.schema.total_rows - kept:,} added."
-        + f" New fields: {name_some(added)}." * bool(added)
-        + f" Removed fields: {name_some(removed)}." * bool(removed)
-    )
+    return kept
 
 
 class _Fields:
@@ -194,20 +207,24 @@ def _clear_new_tables(tables: TableStore, before: Encoder, now: Encoder) -> None
         first += rows
 
 
-def _moved_ids(before: Encoder, now: Encoder, ids: Ids) -> Ids:
-    """Where rows of one encoder are in another, with all tables end to end; -1 for nowhere."""
-    moved, first = np.full(len(ids), -1), 0
-    starts = {f.table: at for f, at in zip(now.schema.fields, now.schema.first_rows, strict=True)}
-    for table, size in before.schema.tables.items():
-        inside = np.flatnonzero((ids >= first) & (ids < first + size))
-        rows = now.rows_from(before, table, ids[inside] - first)
-        moved[inside] = np.where(rows < 0, -1, rows + starts.get(table, 0))
-        first += size
-    return moved
+@contextmanager
+def _moved_ids(before: Encoder, now: Encoder, world: World, run: Path) -> Iterator[Move]:
+    """Where one encoder's ids are in another; -1 for nowhere. No rank loads a vocabulary for it."""
+
+    def write() -> Path:
+        path = stack.enter_context(scratch_beside(run / "ids")) / "ids"
+        with writing(path), path.open("wb") as file:
+            file.writelines(ids.data for ids in now.ids_from(before))
+            file.write(np.int32(-1).tobytes())  # for the places that only pad a small table
+        return path
+
+    with ExitStack() as stack:
+        path = world.on_first(write)
+        yield lambda ids: np.memmap(path, np.int32, "r").take(ids, mode="clip").astype(np.int64)
 
 
 def _carry_over(
-    move: Callable[[Ids], Ids],
+    move: Move,
     tables: TableStore,
     world: World,
     source: StoredTable,

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aefs_rec.config.data import DataConfig, FieldConfig
-from aefs_rec.data import prepare as preparation
+from aefs_rec.data import sorting
 from aefs_rec.data.prepare import prepare
 from aefs_rec.data.prepared import permute
 from aefs_rec.data.source import encode_files
@@ -62,13 +62,13 @@ def test_permute_is_a_bijection(size, seed):
     rows=st.integers(200, 400),
     cuts=st.lists(st.integers(0, 200), max_size=3),
     row_group=st.integers(7, 500),
-    pile_bytes=st.integers(1000, 50_000),
+    task_bytes=st.integers(1000, 50_000),
     batch_size=st.integers(3, 450),
     ranks=st.integers(1, 6),
     seed=st.none() | st.integers(0, 9),
 )
 def test_every_row_exactly_once(
-    tmp_path_factory, rows, cuts, row_group, pile_bytes, batch_size, ranks, seed
+    tmp_path_factory, rows, cuts, row_group, task_bytes, batch_size, ranks, seed
 ):
     table, one, many = (
         numbered(rows),
@@ -80,7 +80,8 @@ def test_every_row_exactly_once(
     for part in range(len(edges) - 1):
         pq.write_table(table[edges[part] : edges[part + 1]], many / f"{part}.parquet", row_group)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(preparation, "PILE_BYTES", pile_bytes)
+        patch.setattr(sorting, "TASK_BYTES", task_bytes)
+        patch.setattr(sorting, "FAN_IN", 3)
         data = prepare_numbered(many)
     assert data.fingerprint == prepare_numbered(one).fingerprint
     assert data.rows == {"train": rows - rows // 10 * 2, "valid": rows // 10, "test": rows // 10}

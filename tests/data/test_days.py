@@ -7,7 +7,7 @@ import pytest
 
 from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data import ledger
-from aefs_rec.data.history import History
+from aefs_rec.data.history import History, map_seen
 from aefs_rec.data.prepare import SPLITS, prepare
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import concatenate
@@ -144,7 +144,7 @@ def test_counts_carry_over_and_idle_ids_are_dropped(run, days_apart):
         counts = {user: n for user, n in counts.items() if number * step - last[user] < 3}
         assert tokens(data, "user") == {user for user, n in counts.items() if n >= 3}
         history = History(data.encoder, data.folder)
-        assert len(history.seen()["user"].keys) == len(counts)
+        assert len(map_seen(history.counts())["user"].keys) == len(counts)
         assert set(map(int, history.catalogue().users.ids.to_pylist())) == counts.keys()
 
 

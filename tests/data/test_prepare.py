@@ -46,10 +46,10 @@ def test_a_failed_or_damaged_entry_is_never_reused(prepared, write, log, builds,
         prepared(write("bad.csv", log + "7,001,1,a\n"))
     assert not [path for path in (tmp_path / "cache").iterdir() if path.is_dir()]
     path = write("log.csv", log)
-    os.truncate(prepared(path).folder / "train.rows", 10)
+    os.truncate(next(prepared(path).folder.glob("train-*")), 10)
     assert sum(map(len, prepared(path).batches("train", 64))) == 160
     assert len(builds) == 2
-    rows = prepared(path).folder / "valid.rows"
+    rows = next(prepared(path).folder.glob("valid-*"))
     whole, before = rows.read_bytes(), rows.stat()
     rows.write_bytes(whole[:50] + bytes([whole[50] ^ 1]) + whole[51:])
     os.utime(rows, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -36,9 +36,9 @@ KillWait=60
 MpiDefault=none
 MailProg=/bin/true
 GresTypes=gpu
-NodeName=DEFAULT NodeAddr=127.0.0.1 CPUs=4 RealMemory=20000 Gres=gpu:1
-NodeName=localhost NodeHostname=localhost Port=7001 Weight=1
-NodeName=second NodeHostname=second Port=7002 Weight=2
+NodeName=DEFAULT CPUs=4 RealMemory=20000 Gres=gpu:1
+NodeName=127.0.0.1 Port=7001
+NodeName=127.0.0.2 Port=7002
 PartitionName=gpu Nodes=ALL Default=YES PriorityTier=1
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=off
 """
@@ -108,9 +108,12 @@ def slurm():
         start("munge", "munged", "-Ff", *(f"--{flag}={folder}/munge.{end}" for flag, end in files))
         until((folder / "munge.socket").exists, 20)
         start("controller", "slurmctld", "-D")
-        for node in ("localhost", "second"):
+        for node in ("127.0.0.1", "127.0.0.2"):
             start(node, "slurmd", "-D", "-N", node)
-        until(lambda: slurm.run("sinfo", "-hp", "gpu", "-o", "%D %T").stdout == "2 idle\n", 60, 1)
+        try:
+            until(lambda: slurm.run("sinfo", "-hpgpu", "-o%D %T").stdout == "2 idle\n", 20, 1)
+        finally:
+            print(*(file.read_text() for file in folder.glob("*.log")))
         yield slurm
 
 
