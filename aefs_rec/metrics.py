@@ -382,6 +382,10 @@ class UnknownCounter:
         self._unknown += np.append((block.ids == 0).sum(0), (known == 0).sum(0))
         return block
 
+    def add_up(self, ranks: Ranks) -> None:
+        self._rows = sum(ranks.gather(self._rows))
+        self._unknown = np.sum(ranks.gather(self._unknown), 0)
+
     def rates(self) -> dict[str, float]:
         hashed = {field.table_name for field in self._encoder.recipe.fields if field.hash_rows}
         counts = zip(self._encoder.schema.fields, self._unknown.tolist(), strict=True)

@@ -84,6 +84,15 @@ def open_model(flags: ModelFlags, sharded: bool = True, catalogue: bool = False)
         yield predictor_of_run(flags.model, flags.backbones, catalogue)
 
 
+def shared_files(model: Any, flags: ScoringFlags, counter: Any) -> Any:
+    """None unless the model is a run on several ranks."""
+    if not hasattr(model, "pipeline") or model.pipeline.world.size == 1:
+        return None
+    from aefs_rec.training.shared_files import SharedFiles
+
+    return SharedFiles(model, flags.data, counter, **flags.reading)
+
+
 class EvaluateFlags(ScoringFlags, kw_only=True):
     """Measure a model on labelled rows."""
 
@@ -166,6 +175,8 @@ def evaluate_command(arguments: list[str]) -> None:
             scored, found = diagnose(model.scorer.score, model.encoder, rows, sampled, flags.groups)
             schema = model.encoder.schema
             quality, selection = scored.quality(tasks=schema.tasks), scored.selection(schema.names)
+        elif shared := shared_files(model, flags, counter):
+            quality, selection = shared.evaluate()
         else:
             quality, selection = model.scorer.evaluate(block for block, _ in rows)
     if not is_first_rank():
@@ -219,6 +230,8 @@ def predict_command(arguments: list[str]) -> None:
 
         rows = encode_and_keep(flags.data, model.encoder, read, False, **flags.reading)
         tables = (table(block, kept) for block, kept in rows if block)
+        if shared := shared_files(model, flags, counter):
+            tables = shared.predict(keep, flags.out)
         if not is_first_rank():
             deque(tables, maxlen=0)
             return

@@ -2,7 +2,9 @@
 
 import logging
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import msgspec
@@ -19,6 +21,7 @@ from aefs_rec.distributed.process import own_cores
 from aefs_rec.text import printable, rates_text, size_text, titled
 
 logger = logging.getLogger(__name__)
+TRIED_BYTES = 2**25
 
 
 class InitFlags(msgspec.Struct):
@@ -38,14 +41,25 @@ class InitFlags(msgspec.Struct):
 def init_command(arguments: list[str]) -> None:
     flags = parse("init", InitFlags, arguments)
     from aefs_rec.data.infer_config import draft_config
-    from aefs_rec.data.prepare import prepare
 
     label, format = flags.label or flags.data.label, flags.format or flags.data.format
     data = replace(flags.data, path=flags.path, label=label, format=format)
     drafted = draft_config(Config(data).updated({}, "flags").data)
-    # Whatever training would refuse is refused now, and training then starts at once.
-    prepare(Config().updated(tomllib.loads(drafted)).data)
+    _try_preparing(Config().updated(tomllib.loads(drafted)).data)
     print(drafted, end="")
+
+
+def _try_preparing(data: DataConfig) -> None:
+    """Refuses now what training would, if the input is small enough for that to be quick."""
+    from aefs_rec.data.files import find_files
+    from aefs_rec.data.prepare import prepare
+
+    if sum(file.size for one in data.locations for file in find_files(one)) > TRIED_BYTES:
+        return
+    with TemporaryDirectory() as cache, ExitStack() as stack:
+        stack.callback((package := logging.getLogger("aefs_rec")).setLevel, package.level)
+        package.setLevel(logging.WARNING)
+        prepare(replace(data, cache=cache))
 
 
 class TrainFlags(ConfigFlags, kw_only=True):

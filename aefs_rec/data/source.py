@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice, zip_longest
 from typing import Self, TypeVar, get_args
 
@@ -380,16 +381,42 @@ def encode_and_keep(
     encoding: str | None = None,
 ) -> Iterator[tuple[Block, pa.Table]]:
     """`encode_files`, each block with the columns in `keep` as the file has them."""
+    source = _source_to_encode(path, encoder, labelled, format, encoding)
+    purpose: Purpose = "evaluate" if labelled else "predict"
+    return source.clean_and_keep(encoder.recipe, purpose, keep, partial(_encode, encoder))
+
+
+def encode_share(
+    path: str,
+    encoder: Encoder,
+    keep: Sequence[str],
+    labelled: bool,
+    rank: int,
+    ranks: int,
+    format: Format | None = None,
+    encoding: str | None = None,
+) -> Iterator[tuple[tuple[int, ...], Block, pa.Table]]:
+    """One rank's part of `encode_and_keep`, possibly empty. The numbers give the blocks' order."""
+    source = _source_to_encode(path, encoder, labelled, format, encoding)
+    purpose: Purpose = "evaluate" if labelled else "predict"
+    each = min(sum(file.size for file in source.files) // ranks + 1, GROUP_BYTES)
+    for share in source.shares(ranks, MAX_THREADS, each)[rank::ranks]:
+        pieces = share.clean_pieces(encoder.recipe, purpose, keep, partial(_encode, encoder))
+        for place, _, results in pieces:
+            yield from (((*place, at), *result) for at, result in enumerate(results))
+
+
+def _source_to_encode(
+    path: str, encoder: Encoder, labelled: bool, format: Format | None, encoding: str | None
+) -> Source:
     source = scoring_source(path, encoder.recipe, format, encoding)
     if labelled and len(source.by_split()) > 1:
         raise UserError(f"{path} holds both training and held-out files. Name those to measure on.")
+    return source
 
-    def encode(batch: pa.RecordBatch, kept: pa.Table) -> tuple[Block, pa.Table]:
-        return encoder.encode_clean(batch), kept
 
-    return source.clean_and_keep(
-        encoder.recipe, "evaluate" if labelled else "predict", keep, encode
-    )
+def _encode(encoder: Encoder, batch: pa.RecordBatch, kept: pa.Table) -> tuple[Block, pa.Table]:
+    return encoder.encode_clean(batch), kept
 
 
 def read_pairs(

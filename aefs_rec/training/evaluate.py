@@ -124,11 +124,18 @@ class ShardedScorer:
 
     def score(self, block: Block) -> Scores:
         """Every rank passes all the rows, and gets all their logits."""
-        parts = []
-        for scored in self.pipeline.score(self._shares([block])):
-            own = Scores.of(scored.logits, scored.choice.mask, scored.others)
-            parts += self.pipeline.world.gather(own)
+        world, own = self.pipeline.world, self._scores(self._shares([block]))
+        parts = [part for scores in own for part in world.gather(scores)]
         return join(parts) if parts else Scores(np.empty(0, np.float32))
+
+    def score_own(self, block: Block) -> Scores:
+        """Each rank passes rows of its own, and gets their logits. Some rank must have a row."""
+        firsts = range(0, max(self.pipeline.world.gather(len(block))), SCORING_ROWS)
+        return join(self._scores(block.slice(first, first + SCORING_ROWS) for first in firsts))
+
+    def _scores(self, blocks: Iterator[Block]) -> Iterator[Scores]:
+        for scored in self.pipeline.score(blocks):
+            yield Scores.of(scored.logits, scored.choice.mask, scored.others)
 
     def _shares(self, blocks: Iterable[Block]) -> Iterator[Block]:
         rank, size = self.pipeline.world.rank, self.pipeline.world.size

@@ -57,7 +57,8 @@ class Slurm:
         recipe = f"TORCHXCONFIG={ROOT}/launch/slurm.torchxconfig"
         script = ROOT / "aefs_rec/train.py"
         done = self.run(recipe, "torchx", "run", "dist.ddp", "-j", shape, script, *flags)
-        assert done.returncode == 0, done.stderr
+        # TorchX then asks for the job's state, which fails on a Slurm without accounting.
+        assert done.stdout.startswith("slurm://"), done.stderr
         return done.stdout.split("/")[-1].strip()
 
     def state(self, job):
