@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,10 +24,11 @@ from tabulate import tabulate
 from aefs_rec.config.data import DataConfig
 from aefs_rec.data.prepare import prepare
 
-# Distinct values of the 26 categorical columns: from 3 to 10 million, as in real click logs.
+# Distinct values of the 26 categorical columns of Criteo's terabyte log.
 CARDINALITIES = (
-    *(1500, 600, 10**7, 2 * 10**6, 300, 24, 12_000, 600, 3, 90_000, 5000, 8 * 10**6, 3000),
-    *(27, 15_000, 5 * 10**6, 10, 5000, 2000, 4, 7 * 10**6, 18, 15, 300_000, 100, 140_000),
+    *(227_605_432, 39_060, 17_295, 7424, 20_265, 3, 7122, 1543, 63, 130_229_467, 3_067_956),
+    *(405_282, 10, 2209, 11_938, 155, 4, 976, 14, 292_775_614, 40_790_948, 187_188_510, 590_152),
+    *(12_973, 108, 36),
 )
 MIN_COUNT = 10
 _HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
@@ -146,20 +148,20 @@ def read_one_epoch(path: Path) -> int:
 
 @dataclass
 class Measurement:
-    result: int
+    result: Any
     seconds: float
     cpu_seconds: float
     peak_bytes: int
 
 
-def _measure_here(step: Callable[[Path], int], path: Path) -> Measurement:
+def _measure_here(step: Callable[[Path], Any], path: Path) -> Measurement:
     wall, cpu = time.perf_counter(), time.process_time()
     result = step(path)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     return Measurement(result, wall, cpu, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 
-def measure(step: Callable[[Path], int], path: Path) -> Measurement:
+def measure(step: Callable[[Path], Any], path: Path) -> Measurement:
     """In a new process. It is forked from a bare server, whose memory its peak includes."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([])
