@@ -83,7 +83,10 @@ def data_of_run(config: Config, out: Path | str | None, cluster: str | None = No
     with suppress(UserError):  # The run's folder will say what differs.
         if data.fingerprint != (began_with := run.identity().data_fingerprint):
             # Another release may have inferred other fields.
-            own = replace(config.data, fields=run.encoder().recipe.fields)
+            fields = (
+                replace(f, min_count=None, hash_rows=None) for f in run.encoder().recipe.fields
+            )
+            own = replace(config.data, fields=tuple(fields))
             again = load_data(own, earlier, None, None, cluster)
             return again if again.fingerprint == began_with else data
     return data
