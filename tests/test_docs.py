@@ -29,9 +29,9 @@ def blocks(page, language):
 
 
 def commands(page):
-    """But for the paper's tables, which take the full data and have a test of their own."""
+    """But for the stored configs, which take the full logs. Their commands are only parsed."""
     lines = "".join(blocks(page, "")).splitlines()
-    return [line for line in lines if line.startswith("aefs ") and "configs/paper" not in line]
+    return [line for line in lines if line.startswith("aefs ") and " configs/" not in line]
 
 
 def other_commands(page):
