@@ -37,6 +37,7 @@ from aefs_rec.data.prepared import Prepared, cached_files
 from aefs_rec.distributed.planner import SelectiveSharder
 from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
+from aefs_rec.embedding.items import Items
 from aefs_rec.embedding.layout import SMALL_INIT
 from aefs_rec.embedding.vectors import DenseVectors
 from aefs_rec.features.block import Block
@@ -123,7 +124,9 @@ class Head(nn.Module):
     def forward(self, rows: dict, histories: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         (attention,) = self.method.computed.histories.values()
         singles = [rows[field.name].values() for field in SINGLES]
-        items = [rows[field.name].values().unflatten(0, (len(labels), -1)) for field in SEQUENCES]
+        items = [
+            Items(rows[field.name].values().unflatten(0, (len(labels), -1))) for field in SEQUENCES
+        ]
         pooled = attention.pool("main", singles[1:], items, attention.prior(histories)).pooled
         logits = self.method.predict(
             [DenseVectors(torch.cat([torch.stack(singles, 1), pooled], 1))]

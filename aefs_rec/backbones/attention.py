@@ -4,7 +4,7 @@ A *history* here is a [samples, 1 + items] tensor of bags: the target's, and the
 first. -1 is padding, an unknown target, or an id without a row in this table.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aefs_rec.embedding.items import Items, Rows
 from aefs_rec.features.schema import MAX_LIST_LENGTH, Field
 
 PADDING = -1e4
@@ -21,8 +22,6 @@ FIRST_MATCH, FIRST_RECENCY = 3.0, 0.05
 PACE = 10.0
 """These few numbers share the backbone's learning rate, but have much further to go."""
 SHARPNESS = 8.0
-NARROW = 16
-"""Up to this width, rows are held column by column, so that a CPU vectorises over the items."""
 SCORED_VALUES = 2**22
 """Scoring gathers about this many at a time."""
 
@@ -83,11 +82,11 @@ class TargetAttention(nn.Module):
         self, table: str, bags: Tensor, histories: Sequence[Tensor], prior: Tensor
     ) -> Attended:
         """`bags` is [bags, width]."""
-        gather = _gatherer(bags)
+        rows = Rows(bags)
 
         def attend(prior: Tensor, *histories: Tensor) -> Attended:
-            targets = [gather(history[:, :1])[:, 0] for history in histories]
-            return self.pool(table, targets, [gather(one[:, 1:]) for one in histories], prior)
+            targets = [rows.at(history[:, :1])[:, 0] for history in histories]
+            return self.pool(table, targets, [rows.items(one[:, 1:]) for one in histories], prior)
 
         step = max(SCORED_VALUES // (prior.shape[1] * bags.shape[1]), 1)
         if torch.is_grad_enabled() or torch.compiler.is_exporting() or len(prior) <= step:
@@ -96,22 +95,20 @@ class TargetAttention(nn.Module):
         return Attended(*map(torch.cat, zip(*parts, strict=True)))
 
     def pool(
-        self, table: str, targets: Sequence[Tensor], items: Sequence[Tensor], prior: Tensor
+        self, table: str, targets: Sequence[Tensor], items: Sequence[Items], prior: Tensor
     ) -> Attended:
-        """Each list has a target's row, [samples, width], and its own, [samples, items, width]."""
+        """Each list has its target's row, [samples, width], and its own."""
         scores, width = prior, targets[0].shape[1]
-        gain, narrow = SHARPNESS / width**0.5, width <= NARROW
+        gain = SHARPNESS / width**0.5
         for own, target, rows in zip(self._lists, targets, items, strict=True):
-            query = own.bias[table].addmm(target, own.query[table], beta=gain, alpha=gain)[:, None]
-            scores = scores + ((rows * query).sum(2) if narrow else (query @ rows.mT)[:, 0])
+            query = own.bias[table].addmm(target, own.query[table], beta=gain, alpha=gain)
+            scores = scores + rows.dot(query)
         logs = F.pad(2 * scores, (1, 0)).log_softmax(1) / 2
         weights = logs[:, 1:].exp()
         count = (prior > PADDING / 2).sum(1, keepdim=True)
         strength = -logs[:, :1] - (count + 1.0).log() / 2
         pooled = [
-            (
-                (rows * weights[:, :, None]).sum(1) if narrow else (weights[:, None] @ rows)[:, 0]
-            ).addcmul(strength, own.strength[table], value=PACE / width**0.5)
+            rows.sum(weights).addcmul(strength, own.strength[table], value=PACE / width**0.5)
             for own, rows in zip(self._lists, items, strict=True)
         ]
         return Attended(torch.stack(pooled, 1), scores, weights)
@@ -119,19 +116,3 @@ class TargetAttention(nn.Module):
     @property
     def _lists(self) -> list[Any]:
         return [*self.lists.values()]
-
-
-def _gatherer(bags: Tensor) -> Callable[[Tensor], Tensor]:
-    """From [samples, n] bags to their [samples, n, width] rows, with zeros for -1."""
-    if torch.compiler.is_exporting():  # a graph's tables end in a row of zeros
-        return lambda index: bags[index]
-    width = bags.shape[1]
-    if width > NARROW:
-        rows = F.pad(bags, (0, 0, 1, 0))
-        return lambda index: rows.index_select(0, (index + 1).flatten()).view(*index.shape, width)
-    columns = F.pad(bags.T, (1, 0))
-    return lambda index: (
-        columns.gather(1, (index + 1).flatten().expand(width, -1))
-        .view(width, *index.shape)
-        .permute(1, 2, 0)
-    )
