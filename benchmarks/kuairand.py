@@ -1,6 +1,6 @@
 """On KuaiRand: sequences against pooled lists, and one run of three tasks against a run for each.
 
-python -m benchmarks.kuairand [--source FOLDER] [--seeds 0 1 2]
+python -m benchmarks.kuairand [--source FOLDER] [--sequences] [--seeds 0 1 2]
 """
 
 import logging
@@ -25,7 +25,7 @@ from aefs_rec.training.job import train_on
 from benchmarks.datasets import data_config
 
 LABELS = ("is_click", "long_view", "is_like")
-RUNS = (*LABELS, "sequences", "shared-bottom", "mmoe", "drafted")
+RUNS = (*LABELS, "shared-bottom", "mmoe", "drafted")
 
 
 @dataclass
@@ -33,18 +33,20 @@ class Flags:
     source: Path | None = None
     """Holds kuairand/. Without it, AEFS_DATA."""
     runs: tuple[str, ...] = RUNS
+    sequences: bool = False
+    """Attend to the three histories, in place of pooling them."""
     seeds: tuple[int, ...] = (0, 1, 2)
 
 
-def config_of(run: str, data: DataConfig) -> Config:
+def config_of(run: str, data: DataConfig, sequences: bool) -> Config:
     if run == "drafted":  # as by `aefs init`, from the folder
         text = draft_config(DataConfig(str(Path(data.path).parent), label=LABELS))
         return Config().updated(tomllib.loads(text))
-    if run == "sequences":
+    if sequences:
         fields = (
             replace(f, kind="sequence", target=f.table) if f.table else f for f in data.fields
         )
-        return Config(replace(data, fields=tuple(fields)))
+        data = replace(data, fields=tuple(fields))
     if run in LABELS:
         return Config(replace(data, label=run))
     return Config(replace(data, label=LABELS)).updated({"model": {"multi_task": run}})
@@ -57,8 +59,8 @@ def main() -> None:
     rows = []
     with join_world("cpu") as world:
         for run in flags.runs:
-            config, figures = config_of(run, data_config("kuairand", flags.source)), []
-            data = prepare(config.data)
+            config = config_of(run, data_config("kuairand", flags.source), flags.sequences)
+            data, figures = prepare(config.data), []
             for seed in flags.seeds:
                 with TemporaryDirectory() as folder:
                     start, seeded = time.process_time(), config.updated({"train": {"seed": seed}})

@@ -16,7 +16,9 @@ from aefs_rec.embedding.items import Items, Rows
 from aefs_rec.features.schema import MAX_LIST_LENGTH, Field
 
 PADDING = -1e4
-"""The score of a position without an item. Its weight is exactly zero."""
+"""The score of a position without an item. It adds nothing to Z, and its rows are zeros."""
+LEAST_LOG = -30.0
+"""Of a weight. CPUs are very slow on numbers that underflow."""
 FIRST_MATCH, FIRST_RECENCY = 3.0, 0.05
 """What an item's score starts with if it equals the target, and loses as its age doubles."""
 PACE = 10.0
@@ -104,7 +106,7 @@ class TargetAttention(nn.Module):
             query = own.bias[table].addmm(target, own.query[table], beta=gain, alpha=gain)
             scores = scores + rows.dot(query)
         logs = F.pad(2 * scores, (1, 0)).log_softmax(1) / 2
-        weights = logs[:, 1:].exp()
+        weights = logs[:, 1:].clamp(min=LEAST_LOG).exp()
         count = (prior > PADDING / 2).sum(1, keepdim=True)
         strength = -logs[:, :1] - (count + 1.0).log() / 2
         pooled = [

@@ -69,7 +69,7 @@ class ModelConfig(Section, frozen=True):
     experts: Annotated[int, Meta(ge=2, le=64)] = 4
     """mmoe: their number."""
     task_weights: tuple[Rate, ...] = ()
-    """Of each label's loss, in their order. Only the ratios matter. Without them, all are equal."""
+    """Of each label's loss, in their order. Without them, a rare label counts for more."""
     keep: Share = 0.5
     """Share of the fields selected for each sample."""
     budget: Share | None = None

@@ -22,6 +22,7 @@ from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
 
+MOST_BALANCE = 10.0
 Advice = Literal["aefs", "fixed fields"] | None
 Prediction = tuple[Tensor, Tensor | None]
 """The logits, [samples] or [samples, tasks], and in training any loss of the method's own."""
@@ -105,16 +106,21 @@ class Method(nn.Module):
         by_task = (self.tasks,) if schema.tasks else ()
         self.register_buffer("prior", torch.zeros(by_task))
         self.register_buffer("shift", torch.zeros(by_task))  # fitted at validation; not in training
-        weights = torch.tensor(config.task_weights or [1.0])
+        weights = torch.tensor(config.task_weights or [1.0] * self.tasks)
         self.register_buffer("task_weights", weights / weights[0], persistent=False)
 
     def start_from(self, *positive_rates: float) -> None:
-        """Make the untrained model predict each task's base rate."""
-        self.prior.copy_(torch.tensor(positive_rates).view_as(self.prior)).logit_(eps=1e-6)
+        """Make the untrained model predict each task's base rate, and balance the tasks."""
+        rates = torch.tensor(positive_rates)
+        self.prior.copy_(rates.view_as(self.prior)).logit_(eps=1e-6)
+        if self.tasks > 1 and not self.config.task_weights:
+            # A rare label's gradients are small, and the shared rows would follow the others'.
+            spreads = (rates * (1 - rates)).sqrt()
+            self.task_weights.copy_((spreads[0] / spreads).clamp(1 / MOST_BALANCE, MOST_BALANCE))
 
     def weighted(self, batch: Batch) -> Batch:
         """With the tasks' weights in those of its labels. The first task's is 1."""
-        if batch.weights is None or not self.config.task_weights:
+        if batch.weights is None or self.tasks == 1:
             return batch
         return replace(batch, weights=batch.weights * self.task_weights)
 
