@@ -183,16 +183,22 @@ class HistoryBatch(StockBatch):
 
 
 def stock_steps(
-    data: Prepared, config: Config, world: World, blocks: list[Block], item_sharding: str | None
+    data: Prepared, config: Config, world: World, blocks: list[Block], by_hand: bool
 ) -> Iterator[Tensor]:
-    """With fused optimizers, `TrainPipelineSparseDist`, and its batches made beforehand."""
+    """With fused optimizers, `TrainPipelineSparseDist`, and its batches made beforehand.
+
+    `by_hand` shards the items row-wise and replicates the small tables, in place of the planner.
+    """
     schema, train, length = data.schema, config.train, data.schema.sequences[0].length
     model = StockModel(schema, config, world.size)
     model.head.method.to(world.device).start_from(data.positive_rate)
     sharders = [EmbeddingCollectionSharder(fused_params=SelectiveSharder.of(train).fused_params)]
-    kinds = {"item": item_sharding and [item_sharding], "category": None}
+    kinds = {"item": ["row_wise"], "category": ["data_parallel"], "user": ["data_parallel"]}
     constraints = {
-        name: ParameterConstraints(sharding_types=own, pooling_factors=[1.0, length])
+        name: ParameterConstraints(
+            sharding_types=own if by_hand else None,
+            pooling_factors=[1.0, length][: 1 + (name != "user")],
+        )
         for name, own in kinds.items()
     }
     topology = Topology(world.size, world.device.type, local_world_size=world.local_size)
@@ -269,8 +275,8 @@ def speed(flags: Flags, world: World) -> Iterator[dict]:
     share = data.batches("train", flags.batch_size, rank=world.rank, world_size=world.size)
     blocks = [*islice(share, (flags.rounds + 1) * flags.steps)]
     contenders: dict[str, Iterator] = {
-        "stock, as planned": stock_steps(data, plain, world, blocks, None),
-        "stock, items row-wise": stock_steps(data, plain, world, blocks, "row_wise"),
+        "stock, as planned": stock_steps(data, plain, world, blocks, False),
+        "stock, by hand": stock_steps(data, plain, world, blocks, True),
         "attention": our_steps(data, plain, world),
         "aefs": our_steps(data, config, world),
     }

@@ -42,6 +42,7 @@ def rows(count, seed):
             "item": [f"a{one}" for one in item],
             "look": [None if one % 20 == 0 else _LOOKS[one] for one in item],
             "topic": [f"t{one % TOPICS}" for one in item],
+            "tags": [["new", "red", "big"][: one % 4] for one in item],
             "time": time,
             "seen": [[f"a{one}" for one in history] if len(history) else None for history in seen],
             "seen_topics": [[f"t{one % TOPICS}" for one in history] for history in seen],

@@ -76,7 +76,9 @@ def test_recommending_ranks_by_a_task_or_a_blend_with_each_items_own_features(fi
     predictor = Predictor(files / "aefs-bundle")
     log = pq.read_table(files / "train.parquet").to_pylist()
     user = [row for row in log if row["user"] == 7][-1]
-    items = {row["item"]: {name: row[name] for name in ("item", "look", "topic")} for row in log}
+    items = {
+        row["item"]: {name: row[name] for name in ("item", "look", "topic", "tags")} for row in log
+    }
     rates = predictor.predict_tasks([user | one for one in items.values()])
     blend = (rates["click"] + 3 * rates["buy"]) / 4
     for task, scores in (

@@ -30,6 +30,8 @@ _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, 2**15
 """Both are for each class, so that rare positives are all there."""
 _FEWEST_ROWS, _LONG_CELL = 2**11, 256
 """A cell of more bytes, as a long list or a vector is, counts as many."""
+_SHOWN_FLOATS = 4
+"""Of a vector's, in the sample. Turning them all into text would take most of a preparation."""
 _KEPT_VALUES = 2**14
 """With fewer distinct values a tally is exact. With more, it is good to about 1%."""
 _TYPED = "\x1f"
@@ -260,7 +262,7 @@ class Column:
         return read_lists(field, [self.cells.values], "{ " * (self.list_separator == ""))
 
     @cached_property
-    def _floats(self) -> tuple[np.ndarray, np.ndarray]:
+    def floats(self) -> tuple[np.ndarray, np.ndarray]:
         """The first distinct cells as lists of numbers, and the lengths of those with any."""
         values, lengths = read_floats(self.name, self.values[:200])
         return values, lengths[lengths > 0]
@@ -268,12 +270,12 @@ class Column:
     @property
     def vector_length(self) -> int:
         """The values that most cells have."""
-        return int(np.bincount(self._floats[1], minlength=1).argmax())
+        return int(np.bincount(self.floats[1], minlength=1).argmax())
 
     @property
     def holds_vectors(self) -> bool:
         fits = self.holds_floats and self.vector_length <= MAX_VECTOR_LENGTH
-        return fits and bool(np.mean(self._floats[1] == self.vector_length) > 0.9)
+        return fits and bool(np.mean(self.floats[1] == self.vector_length) > 0.9)
 
     @cached_property
     def holds_floats(self) -> bool:
@@ -281,7 +283,7 @@ class Column:
         marks = r"[\[{(|;^\x1f]|\d[, ]+-?\d+\.\d|\.\d+[, ]+-?\d"
         if not pc.match_substring_regex(self.values[:200], marks).true_count or self.is_numeric:
             return False
-        values, lengths = self._floats
+        values, lengths = self.floats
         if self.spelling.kind or np.count_nonzero(np.isnan(values)) >= 0.1 * len(values):
             return False
         # Tags such as 1.5 and 2.0 come in short lists of any length, and there are few of them.
@@ -381,7 +383,8 @@ class Sample:
 
     @classmethod
     def draw(cls, config: DataConfig, source: Source) -> Self:
-        names, nested, cells = _wanted_columns(config, source)
+        names, nested, head = _wanted_columns(config, source)
+        vectors, cells = _long_cells({name: head[name] for name in names if name in head})
         select = partial(find_columns, required=[*config.labels[:1], *names])
         most = min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // (len(names) + 1), 1))
         most = min(most, max(_SAMPLE_CELLS // cells, _FEWEST_ROWS))
@@ -393,6 +396,9 @@ class Sample:
                 config.first_label, table[at[config.first_label]] if config.label else ones
             )
             table = table.select([at[name] for name in names]).rename_columns(names)
+            for name in (name for name in vectors if rules.is_list(table[name].type)):
+                first = pc.list_slice(table[name], 0, _SHOWN_FLOATS, return_fixed_size_list=False)
+                table = table.set_column(names.index(name), name, first)
             tallies = {  # Lists and prose are judged on the sample alone.
                 name: Tally.of(Cells.of(name, table[name]))
                 for name in (() if config.fields else names)
@@ -418,6 +424,8 @@ class Sample:
             text = pa.concat_tables([text.filter(keep[:before]), added]).combine_chunks()
             keys, labels, weights = keys[keep], labels[keep], 1 / limits[classes[keep]]
         columns = {n: Column(n, rules.whole(text[n]), tallies.get(n), config) for n in names}
+        for name, floats in vectors.items():
+            columns[name].floats = floats
         others = {name: _labels_of(columns.pop(name)) for name in config.labels[1:]}
         shown = rules.shown_decimal_mark(one.cells for one in columns.values() if one.is_numeric)
         for column in columns.values():
@@ -431,9 +439,9 @@ def _labels_of(column: Column) -> Numbers:
     return np.full(len(column.text), np.nan)
 
 
-def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict[str, str], int]:
+def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict[str, str], dict]:
     """Those that are or may be fields, or may be the time; the nested ones, which cannot; and the
-    cells that a row counts as."""
+    first rows of the former."""
     head = next(source.map(lambda table: table[:1000], labelled=True))
     listed = [name for field in config.fields for name in field.sources]
     named = [*filter(None, (*config.labels, config.weight, config.time, config.user))]
@@ -456,14 +464,22 @@ def _wanted_columns(config: DataConfig, source: Source) -> tuple[list[str], dict
         if may_be_field or Column(name, as_text(name, column), None, config).holds_times:
             names.append(name)
     wanted = {*map(fold, names)}
-    pairs = zip(head.column_names, head[:50].columns, strict=True)
-    first = (as_text(name, one) for name, one in pairs if fold(name) in wanted)
-    sizes = (text.nbytes // len(text) for text in first)
-    return (
-        list(dict.fromkeys(names)),
-        nested,
-        1 + sum(size // 4 if size > _LONG_CELL else 1 for size in sizes),
-    )
+    pairs = zip(head.column_names, head[:200].columns, strict=True)
+    first = {name.strip(): one for name, one in pairs if fold(name) in wanted}
+    return list(dict.fromkeys(names)), nested, first
+
+
+def _long_cells(head: dict[str, pa.ChunkedArray]) -> tuple[dict[str, tuple], int]:
+    """`Column.floats` of the typed columns of vectors, and the cells that a row counts as."""
+    vectors, cells = {}, 1
+    for name, column in head.items():
+        if rules.is_list(column.type) and pa.types.is_floating(column.type.value_type):
+            values, lengths = read_floats(name, rules.whole(column))
+            if np.count_nonzero(np.floor(values) < values) > 0.1 * len(values):
+                vectors[name], column = (values, lengths[lengths > 0]), column[:0]
+        size = as_text(name, column[:50]).nbytes // max(len(column[:50]), 1)
+        cells += size // 4 if size > _LONG_CELL else 1
+    return vectors, cells
 
 
 def as_text(name: str, column: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -344,14 +344,16 @@ def _field(column: Column, positive: Mask, config: DataConfig) -> FieldConfig:
 
 def _objection(field: FieldConfig, column: Column) -> str | None:
     """Why a column that nobody asked for should be left out."""
+    if field.kind == "vector" and not column.holds_vectors:
+        return f"holds lists of decimals, but not of one length up to {MAX_VECTOR_LENGTH:,}"
+    if field.kind == "vector" and len(np.unique(column.floats[0])) > column.vector_length:
+        return None  # The sample may show only its first floats.
     if column.tally.distinct == 1 and not column.share(rules.ROUNDED):
         return "is constant"
     if column.present < 0.5 and column.tally.counts.max() == column.tally.total - 1:
         return "has a value in one row only"
     if column.has_clock:
         return "holds times, which later rows will not repeat"
-    if field.kind == "vector" and not column.holds_vectors:
-        return f"holds lists of decimals, but not of one length up to {MAX_VECTOR_LENGTH:,}"
     unique = column.tally.distinct >= max(0.95 * column.tally.total, 20)
     if field.kind == "sparse" and unique:
         return "differs in nearly every row, like a row id"

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from aefs_rec.embedding.all_to_all import Request, Router
 from aefs_rec.embedding.inverse_index import InverseIndex, positions, repeated, sum_by_group
-from aefs_rec.embedding.lookup import Batcher
+from aefs_rec.embedding.lookup import Batcher, staying
 from aefs_rec.embedding.vectors import DistinctVectors
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
@@ -82,7 +82,9 @@ class HostLookup:
             pooling, field_bags = pooling.renumber(sums), sum_by_group(needed, self.field_bags)
         history_bags = self.history_bags
         if histories:
-            first, needed, histories = len(needed), *self._with_items(needed, wide, histories)
+            stays, numbers = staying(self.bag_count, [positions(needed), *histories], wide)
+            histories = [torch.from_numpy(numbers.take(one.numpy())) for one in histories]
+            first, needed = len(needed), torch.from_numpy(stays)
             history_bags = sum_by_group(needed[first:], [*history_bags])
         if self.request is None:
             ids = self.ids[(needed if sizes is None else repeated(needed, sizes)).numpy()]
@@ -94,20 +96,6 @@ class HostLookup:
             sizes = sizes.index_select(0, positions(needed))
         routed = ids, request, histories, history_bags
         return HostLookup(slots, slot_rows, pooling, field_bags, sizes, self.factors, *routed)
-
-    def _with_items(
-        self, needed: Tensor, wide: Tensor | None, histories: Sequence[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The mask of all bags that stay, and the histories as those are then numbered."""
-        stays = np.zeros(self.bag_count + 1, bool)  # -1 finds the last
-        for history in histories:
-            stays[history.numpy()] = True
-        stays[:-1] &= True if wide is None else wide.numpy() > 0
-        stays[: len(needed)], stays[-1] = needed.numpy(), False
-        numbers = stays.cumsum() * stays - 1
-        return torch.from_numpy(stays[:-1]), [
-            torch.from_numpy(numbers.take(h.numpy())) for h in histories
-        ]
 
     def embed(self, bags: Tensor) -> DistinctVectors:
         bags = bags[: sum(self.field_bags)] if self.histories else bags

@@ -82,7 +82,7 @@ class Batch:
 
 
 class Batcher:
-    """Makes the batches of one schema, for a few samples without lists: a bag for each slot."""
+    """Makes the batches of one schema, for a few samples that are only scored."""
 
     def __init__(self, schema: Schema) -> None:
         self.sparse, self.singles = schema.count("sparse"), len(schema) - schema.count("multi")
@@ -120,7 +120,23 @@ class Batcher:
         return (labels > 0).astype(np.float32), (labels >= 0) * weights
 
     def lookup(self, block: Block) -> Lookup:
-        return SlotLookup(block.ids + self.first_ids, block.values)
+        ids = block.ids + self.first_ids[: self.singles]
+        if self.singles == len(self.first_ids):
+            return SlotLookup(ids, block.values)
+        factors, lengths = self.factors(block), block.list_lengths
+        slots: NDArray = np.arange(factors.size).reshape(factors.shape)
+        of_lists = slots[:, self.singles :].ravel().repeat(lengths.ravel())
+        list_ids = block.list_ids + self.first_ids[of_lists % len(self.first_ids)]
+        distinct, bags = np.unique(np.append(ids, list_ids), return_inverse=True)
+        known = np.where(block.ids, bags[: ids.size].reshape(ids.shape), -1)
+        singles, entries = map(torch.from_numpy, (known, np.append(bags[ids.size :], 0)))
+        histories = (
+            self.histories(singles, entries, torch.tensor(lengths)) if self.sequences else ()
+        )
+        slots = np.append(slots[:, : self.singles], of_lists)
+        pooled = factors.ravel()[slots] != 0
+        weights = torch.from_numpy(factors[:, :, None])
+        return EntryLookup(distinct, bags[pooled], slots[pooled], weights, histories)
 
     def digests(self, block: Block) -> NDArray[np.int64]:
         digests = block.ids @ self.multipliers + self._digest_offset
@@ -200,3 +216,48 @@ class SlotLookup:
         if dense_fields := self.values.shape[1]:
             vectors[:, -dense_fields:] *= self.values[:, :, None]
         return DenseVectors(torch.from_numpy(vectors))
+
+
+@dataclass(frozen=True)
+class EntryLookup:
+    """For a few samples with lists: a bag for each distinct id, and no index for a gradient."""
+
+    ids: NDArray[np.int64]
+    bags: NDArray[np.int64]
+    slots: NDArray[np.int64]
+    """Both [entries], but for those of sequences."""
+    factors: Tensor
+    """[samples, fields, 1]"""
+    histories: Sequence[Tensor]
+
+    def keep(
+        self, mask: Tensor, wide: Tensor | None = None, histories: Sequence[Tensor] = ()
+    ) -> Self:
+        chosen = mask.numpy().ravel()[self.slots]
+        stays, numbers = staying(len(self.ids), [self.bags[chosen], *histories], wide)
+        chosen &= stays[self.bags]
+        kept = [torch.from_numpy(numbers.take(history.numpy())) for history in histories]
+        entries = numbers[self.bags[chosen]], self.slots[chosen]
+        return type(self)(self.ids[stays], *entries, self.factors, kept)
+
+    def embed(self, bags: Tensor) -> DenseVectors:
+        vectors = bags.new_zeros(self.factors.numel(), bags.shape[1])
+        vectors.index_add_(
+            0, torch.from_numpy(self.slots), torch.from_numpy(bags.numpy()[self.bags])
+        )
+        return DenseVectors(vectors.view(*self.factors.shape[:2], bags.shape[1]).mul_(self.factors))
+
+
+def staying(
+    count: int, needed: Sequence[NDArray | Tensor], wide: Tensor | None
+) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """The mask of the bags that are needed and have a main row; and each one's new number, or -1.
+
+    The numbers have one more at their end, which the bag -1 finds.
+    """
+    stays = np.zeros(count + 1, bool)
+    for bags in needed:
+        stays[np.asarray(bags)] = True
+    stays[:-1] &= True if wide is None else wide.numpy() > 0
+    stays[-1] = False
+    return stays[:-1], stays.cumsum() * stays - 1

@@ -25,6 +25,7 @@ from aefs_rec.selection.base import Method
 RowSource = Callable[[NDArray[np.int64]], Tensor]
 """From ids, counted over all fields' tables end to end, to their float32 rows."""
 
+FEW_ENTRIES = 4096
 SCORING_ROWS = 8192
 """Rows that a process scores at once."""
 
@@ -130,7 +131,7 @@ class Scorer:
 
     @torch.inference_mode()
     def select(self, block: Block) -> Selected:
-        few = len(block) <= FEW_SAMPLES and not block.list_lengths.shape[1]
+        few = len(block) <= FEW_SAMPLES and len(block.list_ids) <= FEW_ENTRIES
         return self._model.select((self._for_few if few else self._for_many)(block))
 
     @torch.inference_mode()
