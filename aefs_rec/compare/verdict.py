@@ -213,7 +213,7 @@ class _Judge:
             reasons = [
                 f"No cheaper model is shown to stay within {self.tolerance:g} {self.name} of all "
                 "fields, but not all are ruled out.",
-                *map(self._open_question, undecided),
+                *self._open_questions(undecided),
             ]
         else:
             answer, headline, model = "keep everything", "Keep everything", self.baseline
@@ -278,13 +278,16 @@ class _Judge:
         if fields and any(_fields(other) != fields for other in model.trials):
             reasons.append("The seeds chose different fields. These are the best seed's.")
         better = [one for one in self._with("undecided") if self._best_of([chosen, one]) is one]
-        return reasons + [self._open_question(one) for one in better]
+        return reasons + self._open_questions(better)
 
-    def _open_question(self, one: Candidate) -> str:
-        margin, remedy = one.change.row_margin, "More --seeds may settle it"
-        if margin is not None and abs(self.sign * one.change.mean + self.tolerance) < margin:
-            remedy = "Seeds alone are unlikely to settle it: it needs more validation rows"
-        return f"Undecided is {self._figure(one)}. {remedy}."
+    def _open_questions(self, undecided: list[Candidate]) -> list[str]:
+        by_remedy: dict[str, list[str]] = {}
+        for one in undecided:
+            margin, remedy = one.change.row_margin, "More --seeds may settle"
+            if margin is not None and abs(self.sign * one.change.mean + self.tolerance) < margin:
+                remedy = "Only more validation rows are likely to settle"
+            by_remedy.setdefault(remedy, []).append(self._figure(one))
+        return [f"{remedy} {'; '.join(figures)}." for remedy, figures in by_remedy.items()]
 
     def _ruled_out(self) -> list[str]:
         saving = f"{LEAST_SAVING:.0%}" + f" of the {cost_words(self.cost)}" * (self.cost != "all")
