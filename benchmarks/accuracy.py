@@ -28,7 +28,7 @@ from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.training import recipe
 from aefs_rec.training.evaluate import TrainedRun
-from aefs_rec.training.job import train_on
+from aefs_rec.training.job import resolve_in, train_on
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.run_folder import RunFolder
 from benchmarks.datasets import NAMES, REAL, SYNTHETIC, data_config
@@ -38,15 +38,17 @@ CONTROLS = {"none": {"method": "none"}, "aefs": {}, "static": {"method": "static
 CONTROLS["random"] = {"method": "random"}
 PEERS = ("logistic regression", "LightGBM")
 METHODS = dict.fromkeys(REAL, CONTROLS | dict.fromkeys(PEERS)) | {
-    "synthetic": CONTROLS,
+    **dict.fromkeys(("criteo-2", "synthetic", "shop"), CONTROLS),
     "synthetic-lists": {"none": {"method": "none"}, "aefs, budget 0.5": {"budget": 0.5}},
 }
 ABLATIONS = {
     "aefs": {},
     "no fill": {"fill": False},
-    "no direct term": {"aefs_rec.selection.controls.DIRECT_WEIGHT": 0.0},
+    "direct term": {"direct": True},
     "no warm-up": {"warmup_steps": 0},
-    "no exploration": {"aefs_rec.selection.aefs.EXPLORATION": 0.0},
+    "one rate for both tables": {"aefs_rec.training.pipeline.MOST_AUX_PACE": 1.0},
+    "main rows for repeats": {"narrow_only": []},
+    "main rows for all ids": {"wide_share": 1.0},
     "no departures": {"aefs_rec.selection.aefs.OUTPUT_SCALE": 0.0},
     "published controller": {"controller": "adafs"},
 }
@@ -62,6 +64,8 @@ class Flags:
     only: tuple[str, ...] = ()
     """Rows of the table, such as none or LightGBM. Without it, all."""
     seeds: tuple[int, ...] = (0, 1, 2)
+    model: str = "{}"
+    """More settings under [model] for every row, as JSON."""
     out: Path | None = None
     """A file for every run's figures, as JSON lines."""
 
@@ -88,11 +92,12 @@ def run(world: World, name: str, files: DataConfig, variant: dict, seed: int) ->
         for constant, value in constants.items():
             stack.enter_context(patch(constant, value))
         started = time.process_time()
-        config = recipe.adapt(config, data, world)
+        config = recipe.adapt(resolve_in(Path(folder), config, data, world), data, world)
         adapted = time.process_time()
         metrics = train_on(world, config, data, Path(folder))
         metrics["cpu_seconds"] = time.process_time() - started
         metrics["adapting_adds"] = (adapted - started) / (time.process_time() - adapted)
+        metrics["model"] = config.settings()["model"]
         metrics["table_rate"] = config.train.table_rate
         if name in SYNTHETIC:
             with closing(TrainedRun(RunFolder(Path(folder)), world)) as trained:
@@ -114,7 +119,7 @@ def row(runs: list[dict], split: str) -> dict[str, str]:
     return figures | {
         "Table rate": f"{runs[0]['table_rate']:g}",
         "Adapting adds": f"{mean(run['adapting_adds'] for run in runs):.0%}",
-        "ΔPaE": f"{mean(cost['delta_pae'] for cost in costs):.1%}",
+        "Memory": f"{mean(cost['table_memory'] for cost in costs):.1%}",
         "Main rows": f"{mean(c['main_rows_per_step'] / c['all_rows_per_step'] for c in costs):.1%}",
         "Variation": f"{mean(run['selection']['variation'] for run in runs):.0%}",
         "Planted": f"{mean(run['planted'] for run in runs):.0%}" if "planted" in runs[0] else "",
@@ -136,6 +141,7 @@ def main() -> None:
 
                     runs = [run_peer(title, files)]
                 else:
+                    variant = variant | json.loads(flags.model)
                     runs = [run(world, name, files, variant, seed) for seed in flags.seeds]
                 rows.append({name: title} | row(runs, split))
                 if flags.out:

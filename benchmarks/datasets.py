@@ -1,6 +1,7 @@
 """The data sets and fixed splits of the accuracy figures."""
 
 import gzip
+import inspect
 import os
 from functools import partial
 from itertools import pairwise
@@ -13,6 +14,7 @@ from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.data.prepare import SPLITS, cache_folder
 from aefs_rec.data.prepared import cached_files
 from aefs_rec.data.synthetic import SyntheticLog
+from benchmarks.recommending import shop_log
 
 SYNTHETIC = {
     "synthetic": SyntheticLog(),
@@ -23,7 +25,7 @@ SYNTHETIC = {
     ),
 }
 REAL = ("criteo", "movielens", "frappe", "kuairand")
-NAMES = (*REAL, *SYNTHETIC)
+NAMES = (*REAL, "criteo-2", *SYNTHETIC, "shop")
 SINGLE_VALUED = ("user", "item", "sex", "age", "occupation", "zip", "year")
 CRITEO = DataConfig(format="criteo")
 MOVIELENS = DataConfig(
@@ -65,6 +67,11 @@ def data_config(name: str, source: Path | None) -> DataConfig:
     cache = cache_folder(DataConfig())
     if name in SYNTHETIC:
         return SYNTHETIC[name].write(cache, DataConfig())
+    if name == "shop":
+        (file,) = cached_files(cache, inspect.getsource(shop_log).encode(), _write_shop, ["log"])
+        return DataConfig(path=file, format="parquet", label="click")
+    if name == "criteo-2":
+        return replace(data_config("criteo", source), min_count=2)
     if (source := real_data(source)) is None:
         raise SystemExit(f"{name} needs --source, or AEFS_DATA.")
     if name in ALREADY_SPLIT:
@@ -77,6 +84,10 @@ def data_config(name: str, source: Path | None) -> DataConfig:
     identity = file.read_bytes() + Path(__file__).read_bytes()
     train, valid, test = cached_files(cache, identity, partial(split, file), SPLITS)
     return replace(config, path=train, valid_path=valid, test_path=test)
+
+
+def _write_shop(folder: Path) -> None:
+    pq.write_table(shop_log(30_000, 1000, 400_000), folder / "log")
 
 
 def _split_criteo(file: Path, folder: Path) -> None:

@@ -67,7 +67,7 @@ def blocks_of(schema: Schema, rows: int, count: int, seed: int) -> list[Block]:
 
 def config_of(workload: Workload, rows: int, wide_share: float = 0.1, **train: object) -> Config:
     train |= {"batch_size": rows, "lookup": "device"}
-    model = {"budget": workload.budget, "wide_share": wide_share}
+    model = {"budget": workload.budget, "wide_share": wide_share, "direct": False}
     return Config().updated({"model": model, "train": train})
 
 

@@ -9,10 +9,9 @@ from typing import Literal
 import tyro
 
 from aefs_rec.compare.comparison import compare
-from aefs_rec.compare.report import candidates_table
+from aefs_rec.compare.report import render_text
 from aefs_rec.config.commands import CompareConfig, ComparedMethod
 from aefs_rec.config.run import Config
-from aefs_rec.text import columns
 from benchmarks.datasets import NAMES, REAL, data_config
 
 SEEDS = ((0, 1, 2), (3, 4, 5))
@@ -23,14 +22,15 @@ def main(
     source: Path | None = None,
     data: tuple[Literal[*NAMES], ...] = REAL,
     methods: tuple[ComparedMethod, ...] = CompareConfig().methods,
+    memory: float | None = None,
+    repeats: int = 2,
 ) -> None:
     for name in data:
-        for seeds in SEEDS:
+        config = Config(data_config(name, source)).updated({"model": {"memory": memory}})
+        for seeds in SEEDS[:repeats]:
             plan = CompareConfig(methods=methods, seeds=seeds)
-            results = compare(Config(data_config(name, source)), plan, out / name)
-            table = candidates_table(results)
-            print(f"\n{name}, seeds {seeds}: {results.verdict.headline}")
-            print(columns(table.header, table.rows), flush=True)
+            results = compare(config, plan, out / name)
+            print(f"\n{name}, seeds {seeds}\n{render_text(results)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from aefs_rec.training.pipeline import Pipeline
 
 def small_config(model=None, train=None):
     small = {"backbone": "mlp", "dim": 8, "aux_dim": 2, "hidden": [8, 4], "warmup_steps": 1}
+    small["direct"] = False
     # Large rows and a large eps keep rounding errors small beside the values that are compared.
     steady = {"table_init": "xavier", "table_eps": 0.1, "table_learning_rate": 0.05}
     steady |= {"precision": "float32"}

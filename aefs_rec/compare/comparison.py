@@ -32,7 +32,7 @@ from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import write_json, write_whole
 from aefs_rec.training.evaluate import TrainedRun, measure_rows
 from aefs_rec.training.job import data_of_run, load_data, resolve_in, train_on
-from aefs_rec.training.recipe import CHOSEN
+from aefs_rec.training.recipe import CHOSEN, share_to_keep
 from aefs_rec.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -147,7 +147,8 @@ def compare(config: Config, plan: CompareConfig, out: Path) -> Results:
 def _compare_on(
     world: World, config: Config, plan: CompareConfig, data: Prepared, out: Path
 ) -> Results:
-    contenders, seeds = list_contenders(config, plan, data.schema), list(dict.fromkeys(plan.seeds))
+    contenders = list_contenders(config, plan, data.schema, share_to_keep(data, world))
+    seeds = list(dict.fromkeys(plan.seeds))
     world.on_first(lambda: _claim(out, config.data))
     trials: dict[str, list[Trial]] = {}
 

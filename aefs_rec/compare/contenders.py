@@ -8,7 +8,7 @@ from itertools import product
 from msgspec import Struct
 
 from aefs_rec.config.commands import CompareConfig, Variant
-from aefs_rec.config.model import EQUAL_MEMORY, ModelConfig
+from aefs_rec.config.model import EQUAL_MEMORY, KEEP, ModelConfig
 from aefs_rec.config.run import Config, Settings
 from aefs_rec.errors import UserError
 from aefs_rec.features.schema import Schema
@@ -40,8 +40,12 @@ class Contender(Struct, frozen=True):
     """Where it is above the other models', so that its data is prepared apart."""
 
 
-def list_contenders(base: Config, plan: CompareConfig, schema: Schema) -> list[Contender]:
+def list_contenders(
+    base: Config, plan: CompareConfig, schema: Schema, aefs_keep: float = KEEP
+) -> list[Contender]:
     """All but the controls of equal memory, which wait for AEFS's first run.
+
+    `aefs_keep` is the default AEFS's share of the fields, where none is set.
 
     Refuses a faulty one now, and not after the ones before it have trained.
     """
@@ -60,12 +64,13 @@ def list_contenders(base: Config, plan: CompareConfig, schema: Schema) -> list[C
         config = base.updated({"model": {"backbone": backbone}})
         methods = [Variant(name, {"method": name}) for name in plan.methods if name in names]
         for variant in (*methods, *plan.variants):
-            found |= {one.folder: one for one in _settings_of(variant, config, plan, schema)}
+            made = _settings_of(variant, config, plan, schema, aefs_keep)
+            found |= {one.folder: one for one in made}
     return list(found.values())
 
 
 def _settings_of(
-    variant: Variant, base: Config, plan: CompareConfig, schema: Schema
+    variant: Variant, base: Config, plan: CompareConfig, schema: Schema, aefs_keep: float
 ) -> Iterator[Contender]:
     keeps, aux_dims = plan.keeps or [base.model.keep], plan.aux_dims or [base.model.aux_dim]
     narrow = variant.model.get("method") == "narrow"
@@ -73,6 +78,9 @@ def _settings_of(
         own: Settings = {"keep": keep, "aux_dim": aux_dim} | variant.model
         own |= {"method": "none"} if narrow else {}
         config = base.updated({"model": own, "train": variant.train}, f"variant {variant.name!r}")
+        if config.model.keep is None and not config.train.warm_start:
+            usual = aefs_keep if config.model.earns_rows else KEEP
+            config = config.updated({"model": {"keep": usual}})
         model = config.model
         # A setting that the method ignores neither makes a second run nor changes the first.
         unused: Settings = {}
@@ -81,11 +89,11 @@ def _settings_of(
             unused["dim"] = _equal_width(model, schema)
             settings.append((f"width {unused['dim']}", True))
         if not method_class(model).keeps_share:
-            unused |= {"keep": ModelConfig().keep, "budget": None, "pinned": ()}
+            unused |= {"keep": KEEP, "budget": None, "pinned": ()}
         else:
-            settings.append((f"keep {model.keep}", len(set(keeps)) > 1))
+            settings.append((f"keep {model.kept_share}", len(set(keeps)) > 1))
         if not model.earns_rows:
-            unused |= {"memory": None, "wide_share": None}
+            unused |= {"memory": None, "wide_share": None, "narrow_only": None}
         model = config.updated({"model": unused}).model
         method = method_class(model)(schema, model)  # checks it
         if "aux" in method.table_widths:

@@ -36,6 +36,7 @@ else:
     ComparedMethod = Literal[MethodName, "narrow", *EQUAL_MEMORY]
 
 
+KEEP = 0.5
 ControllerName = Literal["gain", "adafs", "mvfs"]
 BACKBONE_NAMES = ("mlp", "deepfm", "dcn", "dcnv2", "fm", "autoint")
 # FBGEMM's kernels take rows of up to 2,048 values.
@@ -70,8 +71,8 @@ class ModelConfig(Section, frozen=True):
     """mmoe: their number."""
     task_weights: tuple[Rate, ...] = ()
     """Of each label's loss, in their order. Without them, a rare label counts for more."""
-    keep: Share = 0.5
-    """Share of the fields selected for each sample."""
+    keep: Share | None = None
+    """Share of the fields selected for each sample: 0.5, or more where aefs finds that too few."""
     budget: Share | None = None
     """A limit on cost as well: the share of all fields' main rows that a step may read."""
     history_top: Count = 32
@@ -80,10 +81,14 @@ class ModelConfig(Section, frozen=True):
     """aefs: the most that all tables and their optimizer state may take, as a share of none's."""
     wide_share: Share | None = None
     """aefs: the share of the ids that can hold a main row. Without it, a new run finds it."""
+    narrow_only: tuple[str, ...] | None = None
+    """aefs: fields whose tables get no main rows. Without it, those that repeat another's id."""
     pinned: tuple[str, ...] = ()
     """Fields that are always selected. They count towards keep or budget."""
     fill: bool = True
     """Give the backbone every field's auxiliary row too, so that no field is lost."""
+    direct: bool | None = None
+    """With fill, add each auxiliary row's first column to the logit. A new run sets it to false."""
     warmup_steps: Count | None = None
     """Steps of random selection that measure the fields. Without it, a part of the first epoch."""
     pretrain_epochs: Count = 0
@@ -122,9 +127,18 @@ class ModelConfig(Section, frozen=True):
         return [name for name in (self.backbone, self.aux_backbone) if name is not None]
 
     @property
+    def kept_share(self) -> float:
+        return self.keep or KEEP
+
+    @property
     def fills(self) -> bool:
         """Whether a skipped field still reaches the backbone, through its auxiliary row."""
         return self.earns_rows or (self.fill and self.method in ("static", "random"))
+
+    @property
+    def adds_directly(self) -> bool:
+        """Models that were stored without the setting all do."""
+        return self.direct is not False
 
     @property
     def earns_rows(self) -> bool:

@@ -5,6 +5,8 @@ same few rows, their set's *ways*. Ranks own whole sets. So the choice needs no 
 the same on any number of them.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,6 +38,8 @@ class Admission:
         self.way_of = torch.full((sets, SET_PLACES), NO_WAY, dtype=torch.uint8, device=device)
         self.fades = torch.zeros((sets, ways), dtype=torch.uint8, device=device)
         """The reviews in a row at which each main row's id did not deserve it."""
+        self.barred: Callable[[int, int], Tensor] | None = None
+        """From a first place and a count, the mask of those that may hold no row."""
 
     def holds(self) -> Tensor:
         return self.way_of != NO_WAY
@@ -66,6 +70,8 @@ class Admission:
             sets = slice(first, first + BLOCK_SETS)
             way_of, fades = self.way_of[sets], self.fades[sets]
             own = merit[first * SET_PLACES :][: way_of.numel()]
+            if self.barred:
+                own = own.masked_fill(self.barred(first * SET_PLACES, len(own)), 0)
             own = F.pad(own, (0, way_of.numel() - len(own))).view_as(way_of)
             new_ways, new_fades, factors = _review(own, way_of.long(), fades.long())
             way_of.copy_(new_ways.where(halted == 0, way_of))

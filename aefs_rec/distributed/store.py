@@ -1,6 +1,6 @@
 """The sharded main and auxiliary tables: fetch rows, then apply their gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -272,12 +272,25 @@ class TrainerStore(TableStore):
             marks = torch.zeros(len(self._shard(name)), dtype=torch.uint8, device=self.device)
             self.changed[name] = marks if self.is_initial else marks.fill_(CHANGED)
 
-    def set_rate(self, rate: float) -> None:
-        for group in self.sharded.fused_optimizer.param_groups:
-            group["lr"] = rate
-        self.sharded.fused_optimizer.step()  # which only hands the rate to FBGEMM
-        for adagrad in self._on_host.values():
-            adagrad.rate = rate
+    def bar(self, ranges: Sequence[range]) -> None:
+        """The ids in these ranges earn no main rows."""
+
+        def barred(first: int, count: int) -> Tensor:
+            first += self.first_place
+            ids = self.layout.id_of(torch.arange(first, first + count, device=self.device))
+            return torch.stack([(ids >= one.start) & (ids < one.stop) for one in ranges]).any(0)
+
+        assert self.admission is not None
+        self.admission.barred = barred
+
+    def set_rate(self, rate: float, aux_pace: float) -> None:
+        for name, collection in self._collections.items():
+            own = rate * (aux_pace if name == "aux" else 1)
+            for group in collection.fused_optimizer.param_groups:
+                group["lr"] = own
+            collection.fused_optimizer.step()  # which only hands the rate to FBGEMM
+            if name in self._on_host:
+                self._on_host[name].rate = own
 
     def shrink(self, name: str, strength: float, eps: float) -> None:
         """Row-wise Adagrad's step on an L2 penalty, decoupled from its rate.

@@ -128,7 +128,8 @@ def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
     tables, fields = profile.tables, profile.fields
     if ways:
         frequent = main_rows.frequent_ids(data, OCCURRENCES) + 1
-        shares = tables["main"].rows * frequent / frequent.sum()
+        frequent *= main_rows.may_earn(schema, config.model)
+        shares = tables["main"].rows * frequent / max(frequent.sum(), 1)
         profile.share_out(np.minimum(shares, [*schema.tables.values()]).tolist())
     for name, table in tables.items():
         fetched = step.main_parts if name == "main" else step.all_parts
@@ -169,12 +170,14 @@ def estimate(config: Config, data: Prepared, cluster: Hardware) -> Profile:
 
 
 def _with_main_rows(config: Config, data: Prepared) -> Config:
-    """The share that a new run would find. Its probe runs here, on this process alone."""
-    if not main_rows.is_open(config, data):
-        return main_rows.with_share(config, RowLayout.of(data.schema.total_rows).places)
+    """What a new run would find. Its probe runs here, on this process alone."""
+    is_open = main_rows.is_open(config, data)
+    if not config.model.earns_rows:
+        return config
     alone = "file://{}/store?rank=0&world_size=1"
     with TemporaryDirectory() as folder, join_world("cpu", url=alone.format(folder)) as world:
-        return size_main_table(config, data, world, probe(config, data, world))
+        explained = probe(config, data, world) if is_open else None
+        return size_main_table(config, data, world, explained)
 
 
 def _plan(

@@ -19,6 +19,7 @@ from aefs_rec.selection.top_k import TopK
 
 HIDDEN = 64
 EXPLORATION = 0.1
+"""Without fill, a field that is always skipped would never reach the backbone again."""
 GAIN_CLIP = 20.0
 KEY_WEIGHT = 16.0
 """On the gain of the user's and the item's ids. Their coarser attributes learn sooner, and would
@@ -56,7 +57,8 @@ class Adaptive(Static):
         with torch.set_grad_enabled(self.measuring):
             departures = self.departures(aux)
         worth = self.mean_gain.log() + departures.detach()
-        return Choice(self.draw(worth, batch, EXPLORATION), departures, aux)
+        exploration = 0.0 if self.config.fill else EXPLORATION
+        return Choice(self.draw(worth, batch, exploration), departures, aux)
 
     def departures(self, aux: Tensor) -> Tensor:
         # Where the backbone trains the auxiliary rows, the controller only reads them.

@@ -61,7 +61,6 @@ DIRECT_WEIGHT = 0.3
 # All fields chase the same error, so beyond this many they share that weight, or they overshoot.
 FULL_DIRECT_FIELDS = 40
 TINY = 1e-24
-WARMUP_TEMPERATURE = 1.0
 
 
 class EarlySelection(Method):
@@ -85,7 +84,7 @@ class EarlySelection(Method):
         return self.predict([main, *fill]), None
 
     def predict(self, parts: Parts) -> Tensor:
-        if len(parts) == 1:
+        if len(parts) == 1 or not self.config.adds_directly:
             return super().predict(parts)
         # A field with only its narrow row learns slowly through the backbone alone.
         add = torch.addmv if self.tasks == 1 else torch.addmm
@@ -164,17 +163,17 @@ class Static(EarlySelection):
     def choose(self, batch: Batch, aux: Tensor | None) -> Choice:
         # Not len(batch), which would fix the number of samples in an exported graph.
         worth = self.mean_gain.log().expand(batch.digests.shape[0], -1)
-        return Choice(self.draw(worth, batch, 0.0), aux=aux)
+        return Choice(self.draw(worth, batch), aux=aux)
 
     def fixed_choice(self) -> Tensor | None:
         # Under a budget, a slot's cost depends on its sample.
         return None if self.config.budget else self.quota.best(self.mean_gain.log()[None])[0]
 
-    def draw(self, worth: Tensor, batch: Batch, exploration: float) -> Tensor:
+    def draw(self, worth: Tensor, batch: Batch, exploration: float = 0.0) -> Tensor:
         """Training adds noise to the worth, so that fields which seem poor are measured too."""
         if self.probing:
             self.quota.calibrate(worth, batch, self.tracking_rate)
-        temperature = WARMUP_TEMPERATURE if self.warming_up else exploration
+        temperature = 1.0 if self.warming_up else exploration
         if self.training and temperature:
             worth = worth.add(self.gumbel(batch), alpha=temperature)
         return self.quota(worth, batch)

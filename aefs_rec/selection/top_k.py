@@ -31,14 +31,14 @@ class TopK(nn.Module):
         # So is a computed one: skipping it would spare no rows.
         added = {field.name for field in schema.fields if field.added or field.is_computed}
         others = len(schema) - len(added)
-        self.k = min(max(1, math.floor(others * config.keep + 1e-9)), others) + len(added)
+        self.k = min(max(1, math.floor(others * config.kept_share + 1e-9)), others) + len(added)
         if unknown := [name for name in config.pinned if name not in schema.names]:
             raise UserError(
                 f"model.pinned names {unknown[0]!r}, but the fields are: {', '.join(schema.names)}."
             )
         if len(pinned := {*config.pinned, *added}) > self.k:
             raise UserError(
-                f"{len(pinned)} fields are pinned, but model.keep {config.keep} "
+                f"{len(pinned)} fields are pinned, but model.keep {config.kept_share} "
                 f"selects only {self.k} of {len(schema)}. Raise model.keep."
             )
         pins = [math.inf if name in pinned else 0.0 for name in schema.names]

@@ -228,9 +228,18 @@ def resolve_in(out: Path, config: Config, data: Prepared, world: World) -> Confi
             config = config.updated({"train": {"metric": None}})
     if "valid" in data.reused:  # Nothing would tell when a later pass begins to overfit.
         config = config.updated({"train": {"epochs": 1, "validations_per_epoch": 1}})
-    if inherits := bool(config.train.warm_start and can_earn(config) and not stored):
+    if inherits := bool(config.train.warm_start and not stored):
         earlier = local_path(config.train.warm_start or "")
         stored = world.on_first(lambda: _stored_settings(earlier, config))
+    if stored:
+        unset = [key for key in ("keep", "direct") if getattr(config.model, key) is None]
+        config = config.updated({"model": {key: getattr(stored.model, key) for key in unset}})
+    if not can_earn(config):
+        stored = None
+    if stored and stored.model.narrow_only is not None and config.model.narrow_only is None:
+        free = set(data.schema.names) - set(config.model.pinned)  # a warm start may change both
+        names = [name for name in stored.model.narrow_only if name in free]
+        config = config.updated({"model": {"narrow_only": names}})
     if stored and config.model.wide_share is None:
         config = config.updated({"model": {"wide_share": stored.model.wide_share}})
         if inherits and config.model.wide_share:

@@ -32,10 +32,12 @@ from aefs_rec.model import Model, Phases, Selected, first_and_others
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Choice, Clock
 from aefs_rec.training.loader import Loaded, Loader
+from aefs_rec.training.main_rows import narrow_only_ids
 from aefs_rec.training.replay import Replay
 from aefs_rec.training.update import Figures, Step, Update
 
 POLL_SECONDS = 5e-5
+MOST_AUX_PACE = 2.0
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,15 @@ def tensor_cores(precision: Precision | None) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+def _aux_pace(config: Config) -> float:
+    """Row-wise Adagrad's step is as long as the root of a row's width, so narrow rows that the
+    backbone reads would lag behind the wide ones. The direct term is the older remedy."""
+    model = config.model
+    if not model.fills or model.adds_directly or config.train.table_optimizer != "rowwise-adagrad":
+        return 1.0
+    return min((model.dim / model.aux_dim) ** 0.5, MOST_AUX_PACE)
+
+
 class Pipeline:
     """Owns a model and its tables. Every method is collective."""
 
@@ -86,6 +97,9 @@ class Pipeline:
         widths, ways = self.method.table_widths, self.method.ways
         self.tables = TrainerStore(schema.total_rows, widths, train, world, ways, blank)
         self.optimizer = DenseOptimizer(self.method.trained_weights(), train, world)
+        if barred := narrow_only_ids(schema, config.model):
+            self.tables.bar(barred)
+        self.scale_rates(1.0)
         self.phases = Phases()
         self.model = Model(self.method, self.tables, self.phases)
         self.stop_requested = False
@@ -118,7 +132,7 @@ class Pipeline:
     def scale_rates(self, scale: float) -> None:
         """Set both rates to this multiple of the config's. Only while no step is launched."""
         self.optimizer.rate = scale * self.config.train.learning_rate
-        self.tables.set_rate(scale * self.config.train.table_rate)
+        self.tables.set_rate(scale * self.config.train.table_rate, _aux_pace(self.config))
 
     def close(self) -> None:
         self._load.close()

@@ -8,23 +8,26 @@ clicks are, the same rate memorises the noise. The probe measures which of the t
 import dataclasses
 import logging
 import math
+import shlex
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from aefs_rec.config.model import ModelConfig
+from aefs_rec.config.model import KEEP, ModelConfig
 from aefs_rec.config.run import Config
 from aefs_rec.config.training import PLAIN_TABLE_RATE, TrainConfig
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World
-from aefs_rec.embedding.layout import RowLayout
+from aefs_rec.embedding.layout import SET_PLACES, RowLayout, ways_for
 from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.metrics import entropy
 from aefs_rec.training import main_rows
+from aefs_rec.training.attributes import find_attributes
 from aefs_rec.training.pipeline import Pipeline
 from aefs_rec.training.trainer import training_blocks
 
@@ -54,7 +57,7 @@ PROBE_TABLE_ROWS = 2**16
 TABLE_RATES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4)
 """Far enough apart that rounding, which differs between ranks and devices, does not choose."""
 # These were fitted to validation rows: see docs/tuning.md.
-OCCURRENCES = 48
+OCCURRENCES, FEWEST_KEPT = 48, 8
 RATE_PER_SIGNAL, SHRINKAGE, RATE_DECAY = 0.28, 0.45, 0.7
 
 
@@ -114,18 +117,63 @@ def adapt(config: Config, data: Prepared, world: World) -> Config:
 def size_main_table(
     config: Config, data: Prepared, world: World, explained: float | None, ids: int | None = None
 ) -> Config:
-    """The more that a label tells, the fewer occurrences an id needs to train a main row."""
-    places, frequent = RowLayout.of(ids or data.schema.total_rows).places, None
+    """Fills in [model]: which fields and how many ids get main rows.
+
+    The more that a label tells, the fewer occurrences an id needs to train one.
+    """
+    config = _with_selection(config, data, world)
+    places, given = RowLayout.of(ids or data.schema.total_rows).places, config.model
+    frequent = None
     if explained is not None:
         rate = recipe_for(explained, data.positive_rate)["table_learning_rate"]
         least = OCCURRENCES * PLAIN_TABLE_RATE / rate
-        frequent = world.on_first(lambda: main_rows.frequent_ids(data, least).sum())
-    sized = main_rows.with_share(config, places, frequent)
-    if sized.model.wide_share != config.model.wide_share:
+        frequent = world.on_first(lambda: main_rows.frequent_ids(data, least))
+
+    def sized(config: Config) -> Config:
+        if frequent is None:
+            return main_rows.with_share(config, places)
+        wanted = frequent[main_rows.may_earn(data.schema, config.model)].sum()
+        if given.budget:
+            batch = config.train.batch_size or _batch_size(data.rows["train"], BATCH_SIZES[1])
+            within = partial(main_rows.ids_within_budget, data, config.model, batch / world.size)
+            wanted = min(wanted, world.on_first(within))
+        return main_rows.with_share(config, places, wanted)
+
+    if given.narrow_only is None and main_rows.can_earn(config) and not config.train.warm_start:
+        found = world.on_first(lambda: find_attributes(data)).repeats
+        repeats = [name for name in found if name not in given.pinned]
+        fewer = config.updated({"model": {"narrow_only": repeats}})
+        # They alone are no reason to give up a full table.
+        if (ways_for(sized(fewer).model.wide_share) or SET_PLACES) <= main_rows.MOST_WAYS:
+            config = fewer
+    config = sized(config)
+    if config.model.wide_share != given.wide_share:
         logger.info(
-            "Main rows for a share of the ids: --model.wide-share %s", sized.model.wide_share
+            "Main rows for a share of the ids: --model.wide-share %s", config.model.wide_share
         )
-    return sized
+    if config.model.narrow_only and not given.narrow_only:
+        names = shlex.join(config.model.narrow_only)
+        logger.info("No main rows for what repeats another field: --model.narrow-only %s", names)
+    return config
+
+
+def share_to_keep(data: Prepared, world: World) -> float:
+    """For the default AEFS. An id's attributes learn sooner than the id, and so look more useful.
+    Among few fields they would take every place, and the id would never be trained."""
+    share = min(math.ceil(100 * FEWEST_KEPT / len(data.schema)) / 100, 1.0)
+    crowded = share > KEEP and world.on_first(lambda: find_attributes(data)).fields
+    return share if crowded else KEEP
+
+
+def _with_selection(config: Config, data: Prepared, world: World) -> Config:
+    model, chosen = config.model, dict[str, object]()
+    if model.direct is None and model.fills and not config.train.warm_start:
+        chosen["direct"] = False
+    if model.keep is None:
+        chosen["keep"] = keep = share_to_keep(data, world) if model.earns_rows else KEEP
+        if keep != KEEP:
+            logger.info("Few fields, of which some describe an id: --model.keep %g", keep)
+    return config.updated({"model": chosen})
 
 
 def filled(config: Config, recipe: dict[str, Any]) -> Config:

@@ -47,6 +47,7 @@ MAY_CHANGE = {
     "wide_share",
     "task_weights",
     "history_top",
+    "narrow_only",
 }
 """Settings under [model] in which a warm start may differ from the earlier run."""
 

@@ -126,7 +126,7 @@ def train_in_plain_pytorch(start, settings, blocks, masks, admission=None):
         for layer in ("backbone.tower.1", "backbone.tower.3"):
             hidden = F.linear(hidden.relu(), state[f"{layer}.weight"], state[f"{layer}.bias"])
         labels = torch.from_numpy(block.labels)
-        output = hidden[:, 0] + 0.3 * aux[:, :, 0].sum(1)
+        output = hidden[:, 0]
         loss = F.binary_cross_entropy_with_logits(output, labels, reduction="sum")
         for value in state.values():
             value.grad = None
@@ -140,7 +140,8 @@ def train_in_plain_pytorch(start, settings, blocks, masks, admission=None):
                     square = square.sum(1, keepdim=True) / stored_width
                 squares[name] = squares[name] + square
                 step = gradient / (squares[name].sqrt() + settings.table_eps)
-            state[name].data -= settings.table_learning_rate * step
+            pace = 2 if (name, settings.table_optimizer) == ("aux", "rowwise-adagrad") else 1
+            state[name].data -= pace * settings.table_learning_rate * step
         if admission and number in (*range(1, 9), 10, 12, 14, 16, 20):
             admission.review(squares["aux"].flatten().tolist(), state["main"].data, squares["main"])
         losses.append(loss.item())

@@ -138,7 +138,7 @@ def train_in_plain_pytorch(start, settings):
 
 def config_of(name, lookup="auto"):
     return small_config(
-        MODELS[name] | {"backbone": "deepfm", "dim": 20, "task_weights": [2, 1, 4]},
+        MODELS[name] | {"backbone": "deepfm", "dim": 20, "direct": True, "task_weights": [2, 1, 4]},
         SETTINGS | {"lookup": lookup},
     )
 

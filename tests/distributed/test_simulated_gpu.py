@@ -91,8 +91,8 @@ def test_the_launches_and_waits_of_a_steady_step():
         assert {case: [one[key] for key in pinned] for case, one in counts.items()} == {
             ("single", True, 0.1): [6, 0, 0, 2, True],
             ("multi-hot", True, 0.1): [6, 0, 0, 2, True],
-            ("single", False, 1): [100, 0, 7, 2, True],
-            ("multi-hot", False, 1): [129, 0, 7, 2, True],
+            ("single", False, 1): [93, 0, 7, 2, True],
+            ("multi-hot", False, 1): [122, 0, 7, 2, True],
         }
 
 
