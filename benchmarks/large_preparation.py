@@ -67,13 +67,14 @@ def with_data_frames(path: Path, cluster: str) -> str:
         return part.assign(**{n: part[n].map(ids[n]).fillna(0).astype("int32") for n in ids})
 
     frame = frame.map_partitions(cleaned).persist()
-    counts = {name: frame[frame["place"] < 0.8][name].value_counts() for name in numbers + names}
+    train = frame[frame["place"] < 0.8]
+    counts = {name: train[name].value_counts(sort=False, split_out=1) for name in numbers + names}
     (kept,) = dask.compute({name: one[one >= MIN_COUNT] for name, one in counts.items()})
     ids = {name: pd.Series(np.arange(len(one)) + 1, one.index) for name, one in kept.items()}
     meta = frame.head(0).astype(dict.fromkeys(ids, "int32"))
     frame = frame.map_partitions(encoded, dask.delayed(ids, traverse=False), meta=meta).persist()
     place, out = frame["place"], path.parent / "out"
-    frame[place < 0.8].sort_values("place").to_parquet(out / "train")
+    frame[place < 0.8].sort_values("place", shuffle_method="tasks").to_parquet(out / "train")
     frame[(place >= 0.8) & (place < 0.9)].to_parquet(out / "valid")
     frame[place >= 0.9].to_parquet(out / "test")
     for name, one in ids.items():
