@@ -79,10 +79,12 @@ def mark_used(folder: Path) -> None:
 def _build(folder: Path, write: Callable[[Path], None]) -> None:
     partial = folder.with_suffix(".partial")
     shutil.rmtree(folder, ignore_errors=True)
-    if not _recently_used(partial / SCRATCH, _UNFINISHED_SECONDS):
+    # The pieces are pickles, so they must be this user's own.
+    goes_on = _recently_used(partial / SCRATCH, _UNFINISHED_SECONDS) and _is_private(partial)
+    if not goes_on:
         _remove(folder)
     try:
-        partial.mkdir(mode=0o700, exist_ok=True)
+        partial.mkdir(mode=0o700, exist_ok=goes_on)
         write(partial)
         for path in _files(partial):
             path.chmod(0o600)
@@ -93,6 +95,11 @@ def _build(folder: Path, write: Callable[[Path], None]) -> None:
         if not isinstance(error, JobFailure):
             shutil.rmtree(partial, ignore_errors=True)
         raise
+
+
+def _is_private(folder: Path) -> bool:
+    status = folder.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & 0o077
 
 
 def _files(folder: Path) -> list[Path]:

@@ -133,6 +133,15 @@ def test_an_interrupted_job_redoes_only_what_is_unfinished(
     assert not list((tmp_path / "cache").glob("*/*/"))
 
 
+def test_pieces_that_others_could_have_written_are_not_loaded(days, tmp_path):
+    (first,) = two_days(days[:1], tmp_path)
+    partial = first.folder.rename(first.folder.with_suffix(".partial"))
+    (partial / "scratch").mkdir()
+    (partial / "scratch/recipe.done").write_bytes(b"not ours")
+    partial.chmod(0o777)
+    assert two_days(days[:1], tmp_path)[0].fingerprint == first.fingerprint
+
+
 def test_a_reader_of_every_other_piece_names_the_faulty_row(tmp_path, monkeypatch, plain):
     monkeypatch.setattr(readers, "_PIECE_BYTES", 200)
     lines = ["user,item,price,seen", *(f"1,2,{'x' if n == 76 else n},3" for n in range(99))]
@@ -180,6 +189,7 @@ def test_a_cluster_gives_the_same_rows_though_a_worker_is_killed(
     assert outcome(found) == outcome(plain)
 
 
+@pytest.mark.faults
 def test_a_cluster_samples_the_same_negatives_and_reports_bad_rows(days, cluster, tmp_path):
     address = cluster.scheduler_address
     here, there = (
