@@ -31,7 +31,8 @@ CARDINALITIES = (
     *(12_973, 108, 36),
 )
 MIN_COUNT = 10
-_HEX = np.frombuffer(b"0123456789abcdef", np.uint8)
+_HEX = np.frombuffer(np.arange(2**16, dtype=">u2").tobytes().hex().encode(), np.uint32)
+"""Four digits for each 16 bits."""
 
 
 def write_criteo(path: Path, rows: int) -> None:
@@ -48,9 +49,11 @@ def write_criteo(path: Path, rows: int) -> None:
             for column, size in enumerate(CARDINALITIES):
                 ranks = ((size + 1) ** rng.random(count)).astype(np.uint32)
                 ids = (ranks + column) * np.uint32(2654435761)
-                digits = _HEX[(ids[:, None] >> np.arange(28, -1, -4, dtype=np.uint32)) & 15]
-                text = pa.array(digits.view("S8").ravel(), mask=rng.random(count) < 0.1)
-                columns.append(text.cast(pa.string()))
+                digits = _HEX.take(ids.view(np.uint16).reshape(-1, 2)[:, ::-1])
+                known = np.packbits(rng.random(count) >= 0.1, bitorder="little")
+                buffers = known, np.arange(0, 8 * count + 1, 8, np.int32), digits
+                text = pa.Array.from_buffers(pa.string(), count, [*map(pa.py_buffer, buffers)])
+                columns.append(text)
             pyarrow.csv.write_csv(pa.table(columns, list(map(str, range(40)))), file, options)
 
 
