@@ -35,7 +35,7 @@ def python(*arguments: object) -> tuple[str, int]:
 def main(
     gigabytes: float = 4, ranks: int = 2, optimizers: tuple[str, ...] = ("rowwise-adagrad",)
 ) -> None:
-    """`gigabytes` is the size of the weights."""
+    """`gigabytes` is the size that the weights would have with a main row for every id."""
     aefs, launcher = ("-m", "aefs_rec"), ("-m", "aefs_rec.launcher", "--nproc-per-node", ranks)
     print("| Optimizer | Figure | Estimated | Measured | Error |\n|---|---|---|---|---|")
     for optimizer in optimizers:
