@@ -43,6 +43,8 @@ def forbid_test_rows(rank):
 @pytest.fixture(scope="module")
 def searched(log, tmp_path_factory):
     out = tmp_path_factory.mktemp("tune") / "search"
+    # Preparing the data does read the test rows, so another run has done that.
+    runs.train(1, log, out.with_name("prepares"), "--train.max-steps", 1)
     printed = tune(2, log, out, "--trials", 3, sabotage=forbid_test_rows)
     assert "trial 3/3" in printed and "step" not in printed
     return out
