@@ -5,6 +5,7 @@ import gc
 import math
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 
 from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World
+from aefs_rec.features.block import Block
 from aefs_rec.metrics import auc
 from aefs_rec.selection.base import Clock
 from aefs_rec.training.evaluate import evaluate
@@ -119,16 +121,23 @@ class Contender:
         return max(self.world.gather(time.perf_counter() - start)), reports
 
     def _auc(self, data: Prepared) -> float:
-        model, world = self.model, self.world
-        blocks = list(
-            data.batches("valid", self.batch_size, rank=world.rank, world_size=world.size)
-        )
-        if isinstance(model, Pipeline):
+        if isinstance(model := self.model, Pipeline):
             with model.optimizer.averaged():
-                return evaluate(model, iter(blocks))[0].auc
-        logits = torch.cat(model.logits(iter(blocks))).cpu().numpy()
-        labels = np.concatenate([block.labels for block in blocks])
-        return auc(np.concatenate(world.gather(logits)), np.concatenate(world.gather(labels)))
+                return evaluate(model, _held_out(model, data, "valid"))[0].auc
+        with model.averaged():
+            return stock_auc(model, data, "valid")
+
+
+def _held_out(model: Pipeline | Stock, data: Prepared, split: str) -> Iterator[Block]:
+    size, world = model.config.train.batch_size, model.world
+    return data.batches(split, size, rank=world.rank, world_size=world.size)
+
+
+def stock_auc(model: Stock, data: Prepared, split: str) -> float:
+    blocks, gather = list(_held_out(model, data, split)), model.world.gather
+    logits = torch.cat(model.logits(iter(blocks))).cpu().numpy()
+    labels = np.concatenate([block.labels for block in blocks])
+    return auc(np.concatenate(gather(logits)), np.concatenate(gather(labels)))
 
 
 def compare(

@@ -1,6 +1,7 @@
 """What a steady AEFS step would launch and wait for on two GPUs, and what it costs the host.
 
-It needs no GPU: the counts are from simulated ones, and the times from the same ops on CPU.
+It needs no GPU: the counts are from simulated ones, and the times from the same ops on CPU. Where
+there is one, the host's time for a step is measured on it, and so with CUDA graphs.
 """
 
 import json
@@ -66,7 +67,7 @@ def blocks_of(schema: Schema, rows: int, count: int, seed: int) -> list[Block]:
 
 
 def config_of(workload: Workload, rows: int, wide_share: float = 0.1, **train: object) -> Config:
-    train |= {"batch_size": rows, "lookup": "device"}
+    train = {"batch_size": rows, "lookup": "device", "cuda_graph": True} | train
     model = {"budget": workload.budget, "wide_share": wide_share, "direct": False}
     return Config().updated({"model": model, "train": train})
 
@@ -132,10 +133,13 @@ def time_small_steps(world: World) -> dict:
     blocks = blocks_of(schema, FEW_ROWS, 64, 0)
     with closing(Pipeline(schema, config, world)) as pipeline:
         pipeline.method.clock = Clock(STEADY_STEP)
-        models = {"host_ms": pipeline, "stock_host_ms": Stock(schema, config, world, {})}
-        steps = {name: model.train(cycle(blocks)) for name, model in models.items()}
+        stock = Stock(schema, config, world, {})
+        steps = {
+            "host_ms": pipeline.train(cycle(blocks)),
+            "stock_host_ms": stock.train(cycle([stock.batch_of(block) for block in blocks])),
+        }
         for one in steps.values():
-            list(islice(one, 32))
+            list(islice(one, 64))
         times = in_turns(
             {name: one.__next__ for name, one in steps.items()}, 128, time.perf_counter
         )
@@ -145,10 +149,7 @@ def time_small_steps(world: World) -> dict:
 def _count_on_rank(rank: int, folder: str, rows: int) -> None:
     torch.set_num_threads(1)
     with join_world("cpu", 600, f"file://{folder}/store?rank={rank}&world_size=2") as world:
-        counts = {
-            name: count_step(world, workload, rows, cuda_graph=True)
-            for name, workload in CASES.items()
-        }
+        counts = {name: count_step(world, workload, rows) for name, workload in CASES.items()}
         for name, workload in CASES.items():
             counts[name]["without_cuda_graph"] = count_step(world, workload, rows, cuda_graph=False)
             counts[name]["without_it_and_with_all_rows"] = count_step(
@@ -166,7 +167,8 @@ def measure(rows: int) -> dict:
     with join_world("cpu") as world:
         for name, workload in CASES.items():
             results[name] |= time_loaders(world, workload, rows)
-        return results | time_small_steps(world)
+    with join_world() as world:
+        return results | time_small_steps(world) | {"host_time_on": world.device.type}
 
 
 def main(rows: int = 8192, json: bool = False) -> None:

@@ -1,7 +1,7 @@
 """The opponents, built the way TorchRec's own examples are: one table for each field."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -223,13 +223,15 @@ class Stock:
 
     @torch.no_grad()
     def logits(self, blocks: Iterator[Block]) -> list[Tensor]:
-        """By the running average of the weights, as ours are."""
         self.model.eval()
+        return list(self._progress(blocks))
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
         trained = [weight.clone() for weight in self._weights]
         torch._foreach_copy_(self._weights, self._average)
-        logits = list(self._progress(blocks))
+        yield
         torch._foreach_copy_(self._weights, trained)
-        return logits
 
     def _progress(self, blocks: Iterator[Block | StockBatch]) -> Iterator[Tensor]:
         batches = map(self.batch_of, blocks)
@@ -275,6 +277,7 @@ class EmptyBags:
             tables, config, world, lengths, FusedSharder, init_data_parallel=False
         ).module
         self.optimizer = DenseOptimizer(self.method, config.train, world)
+        self.averaged = self.optimizer.averaged
 
     def train(self, blocks: Iterator[Block]) -> Iterator[None]:
         self.method.train()
@@ -291,8 +294,7 @@ class EmptyBags:
     @torch.no_grad()
     def logits(self, blocks: Iterator[Block]) -> list[Tensor]:
         self.method.eval()
-        with self.optimizer.averaged():
-            return [self._forward(block)[1] for block in blocks]
+        return [self._forward(block)[1] for block in blocks]
 
     def _forward(self, block: Block):
         device, names = self.world.device, self.schema.names

@@ -135,8 +135,10 @@ def unknown_text(unknown: dict[str, Any]) -> str:
         f"{name}\N{NBSP}{one['rate']:.0%}"
         + ("" if one["training"] is None else f"\N{NBSP}({one['training']:.0%})")
         for name, one in unknown.items()
+        if max(one["rate"], one["training"] or 0) >= 0.005
     )
-    return f"rows without a known value (and training's): {listed or 'all fields are hashed'}"
+    otherwise = "under 0.5% in each field" if unknown else "all fields are hashed"
+    return f"rows without a known value (and training's): {listed or otherwise}"
 
 
 def name_jumps(unknown: dict[str, Any], rows: str) -> None:
