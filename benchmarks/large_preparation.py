@@ -63,7 +63,7 @@ def with_data_frames(path: Path, cluster: str) -> str:
         part = pd.concat([part["label"], buckets.fillna(-999), part[names].fillna("")], axis=1)
         return part.assign(place=np.random.default_rng().random(len(part)))
 
-    def encoded(part: pd.DataFrame, ids: dict[str, pd.Series]) -> pd.DataFrame:
+    def encoded(part: pd.DataFrame) -> pd.DataFrame:
         return part.assign(**{n: part[n].map(ids[n]).fillna(0).astype("int32") for n in ids})
 
     frame = frame.map_partitions(cleaned).persist()
@@ -71,12 +71,12 @@ def with_data_frames(path: Path, cluster: str) -> str:
     counts = {name: train[name].value_counts(sort=False, split_out=1) for name in numbers + names}
     (kept,) = dask.compute({name: one[one >= MIN_COUNT] for name, one in counts.items()})
     ids = {name: pd.Series(np.arange(len(one)) + 1, one.index) for name, one in kept.items()}
-    meta = frame.head(0).astype(dict.fromkeys(ids, "int32"))
-    frame = frame.map_partitions(encoded, dask.delayed(ids, traverse=False), meta=meta).persist()
+    meta = dd.utils.make_meta(frame).astype(dict.fromkeys(ids, "int32"))
     place, out = frame["place"], path.parent / "out"
-    frame[place < 0.8].sort_values("place", shuffle_method="tasks").to_parquet(out / "train")
-    frame[(place >= 0.8) & (place < 0.9)].to_parquet(out / "valid")
-    frame[place >= 0.9].to_parquet(out / "test")
+    train = train.map_partitions(encoded, meta=meta).shuffle("place", shuffle_method="tasks")
+    train.map_partitions(pd.DataFrame.sort_values, "place").to_parquet(out / "train")
+    for split, rows in (("valid", (place >= 0.8) & (place < 0.9)), ("test", place >= 0.9)):
+        frame[rows].map_partitions(encoded, meta=meta).to_parquet(out / split)
     for name, one in ids.items():
         one.index.to_frame(name="token").to_parquet(out / f"{name}.parquet", index=False)
     return f" | {sum(len(one) + 1 for one in ids.values()):,} | "
