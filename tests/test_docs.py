@@ -59,6 +59,21 @@ def log(seed, rows=800):
     )
 
 
+def write_ratings(folder):
+    """Made-up ones, in MovieLens's files."""
+    rows = enumerate(log(4, 300).itertuples())
+    files = {
+        "ratings": [f"{r.user}::{r.item[1:]}::{1 + 4 * r.click}::{10**9 + at}" for at, r in rows],
+        "users": [
+            f"{user}::{'FM'[user % 2]}::25::{user % 5}::{10000 + user}" for user in range(50)
+        ],
+        "movies": [f"{item}::Film {item} ({1990 + item % 4})::Drama|War" for item in range(30)],
+    }
+    folder.mkdir()
+    for name, lines in files.items():
+        (folder / f"{name}.dat").write_text("\n".join(lines) + "\n")
+
+
 def type_commands(folder, lines):
     os.chdir(folder)
     for line in lines:
@@ -97,6 +112,7 @@ def workplace(tmp_path_factory):
         log(seed, 300)[["user", "item"]].to_csv(folder / name, index=False)
     log(3, 5)[["user"]].to_csv(folder / "users.csv", index=False)
     log(3, 20)[["item", "price"]].to_csv(folder / "offers.csv", index=False)
+    write_ratings(folder / "ml-1m")
     for name in ("clicks.toml", "day1.toml"):
         (folder / name).write_text(CONFIG)
     apart(type_commands, folder, ["aefs train --config clicks.toml --out RUN"])
