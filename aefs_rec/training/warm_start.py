@@ -70,7 +70,8 @@ def warm_start(pipeline: Pipeline, encoder: Encoder, earlier: RunFolder, run: Ru
     if lineage and lineage.ancestors[-1].data_fingerprint != earlier.identity().data_fingerprint:
         raise UserError(f"{earlier.path} is not the run that this one began from.")
     fields = _Fields(before, encoder, pipeline.config)
-    world.on_each(lambda: best.read(fields.earlier_method.state_dict(), "dense."))
+    weights = fields.as_stored(earlier.config().model.dropout)
+    world.on_each(lambda: best.read(weights, "dense."))
     fields.carry_weights(pipeline.method)
     _clear_new_tables(tables, before, encoder)
     last, stored = world.on_first(earlier.last_checkpoint), earlier.config().train
@@ -120,7 +121,7 @@ class _Fields:
 
     def __init__(self, before: Encoder, now: Encoder, config: Config) -> None:
         model, fields = replace(config.model, pinned=()), before.schema.fields
-        self.earlier_method = build_method(before.schema, model, 0)
+        self._schema, self.earlier_method = before.schema, build_method(before.schema, model, 0)
         names = before.schema.names
         self._sources = [-1 if one.added else names.index(one.name) for one in now.schema.fields]
         self._silenced = [f.added and now.shares_table(before, f.table) for f in now.schema.fields]
@@ -145,6 +146,15 @@ class _Fields:
             raise UserError(
                 "This model's weights are not laid out by field, so its fields cannot change."
             )
+
+    def as_stored(self, dropout: float) -> dict[str, Tensor]:
+        """`earlier_method`'s tensors, by the names that they had under the earlier dropout.
+
+        Layers are named by their position, and one that drops nothing is left out.
+        """
+        method = self.earlier_method
+        names = build_method(self._schema, replace(method.config, dropout=dropout), 0).state_dict()
+        return dict(zip(names, method.state_dict().values(), strict=False))
 
     def moved(self, name: str, old: Tensor | None, fresh: Tensor) -> Tensor:
         """The earlier tensor, with `fresh` values for the added fields."""

@@ -63,6 +63,15 @@ def test_a_warm_run_beats_a_cold_one_and_resumes_by_itself(monday, later_log, tm
     assert "from step 2" in train(1, later_log, warm, "--train.warm-start", earlier)
 
 
+def test_dropout_may_come_and_go(monday, later_log, tmp_path):
+    earlier, weights = monday, stored(monday, "models")["dense.backbone.tower.1.weight"]
+    for dropout, position in ((0.2, 2), (0, 1)):
+        flags = "--train.warm-start", earlier, "--model.dropout", dropout, "--train.max-steps", 1
+        train(1, later_log, earlier := tmp_path / str(position), *flags, *FROZEN)
+        carried = stored(earlier, "models")[f"dense.backbone.tower.{position}.weight"]
+        torch.testing.assert_close(carried, weights)
+
+
 def test_another_model_is_refused_before_a_folder_is_made(monday, later_log, tmp_path):
     refusals = {
         "model.dim was 4, not 8": ("--train.warm-start", monday, "--model.dim", 8),
