@@ -28,9 +28,9 @@ from aefs_rec.distributed.world import World, join_world
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.storage import SCRATCH, remove, write_json, write_whole
-from aefs_rec.training.job import data_of_run, train_on
+from aefs_rec.training.job import data_of_run, resolve_in, train_on
 from aefs_rec.training.progress import Bar, Progress, Validation
-from aefs_rec.training.recipe import adapt, resolve
+from aefs_rec.training.recipe import adapt
 from aefs_rec.training.run_folder import LOCK_SECONDS, MAY_CHANGE, changes
 
 logger = logging.getLogger(__name__)
@@ -166,9 +166,7 @@ def tune(
         data, file = WithoutTestRows(whole), out / "trials.json"
         world.on_first(lambda: stack.enter_context(_held(out, config)))
         if not (search := world.on_first(lambda: _stored(file, config, data))):
-            start = adapt(
-                resolve(config, data.rows["train"], world.device, world.size), data, world
-            )
+            start = adapt(resolve_in(out, config, data, world), data, world)
             search = Search(config, data.fingerprint, start)
         space = _open_space(search, fixed)
         bar = stack.enter_context(_quiet_runs_under_a_bar(world, len(search.trials), trials))
@@ -189,6 +187,8 @@ def _open_space(search: Search, fixed: Collection[str]) -> dict[str, BaseDistrib
     names = {name.replace("-", "_") for name in fixed}
     if unknown := names - space.keys():
         raise UserError(f"--fixed names {min(unknown)}. The search varies {', '.join(space)}.")
+    if search.given.train.warm_start:  # the network's shape is the earlier run's
+        names |= {"model.dim", "model.hidden"}
     for section in ("model", "train"):
         changed = (key for key, one in given[section].items() if one != default[section].get(key))
         names |= {f"{section}.{key}" for key in changed}

@@ -90,6 +90,15 @@ def test_time_ends_a_search_but_not_its_first_trial(log, tmp_path):
     assert [trial["state"] for trial in trials(tmp_path / "search")] == ["complete"]
 
 
+def test_a_warm_starts_trials_keep_the_earlier_runs_model(log, tmp_path):
+    usual = "--model.dim", 32, "--model.hidden", 128
+    runs.train(1, log, tmp_path / "day1", *usual, "--model.keep", 0.75, "--train.max-steps", 2)
+    today, warm = runs.write_log(tmp_path / "log", 9), ("--train.warm-start", tmp_path / "day1")
+    tune(1, today, tmp_path / "out", *usual, *warm, "--trials", 2)
+    assert [trial["state"] for trial in trials(tmp_path / "out")] == ["complete"] * 2
+    assert load_config(tmp_path / "out/best.toml").model.keep == 0.75
+
+
 def absurd_rates(rank):
     from optuna.distributions import FloatDistribution
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -37,6 +38,7 @@ from aefs_rec.selection.base import Method
 from aefs_rec.text import size_text
 from aefs_rec.training import main_rows
 from aefs_rec.training.checkpoint import PIECE_BYTES
+from aefs_rec.training.job import resolve_in
 from aefs_rec.training.loader import BATCHES_AHEAD
 from aefs_rec.training.recipe import OCCURRENCES, probe, resolve, size_main_table
 from aefs_rec.training.trainer import validation_batch
@@ -176,6 +178,8 @@ def _with_main_rows(config: Config, data: Prepared) -> Config:
         return config
     alone = "file://{}/store?rank=0&world_size=1"
     with TemporaryDirectory() as folder, join_world("cpu", url=alone.format(folder)) as world:
+        if config.train.warm_start:  # it has no probe, and takes over the earlier run's choices
+            config, is_open = resolve_in(Path(folder), config, data, world), False
         explained = probe(config, data, world) if is_open else None
         return size_main_table(config, data, world, explained)
 

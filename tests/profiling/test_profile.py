@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests import shop
+from tests import runs, shop
 from tests.harness import DEVICE, aefs, on_ranks
 
 OPTIMIZERS = ["rowwise-adagrad", "adagrad", "sgd"] + ["adam"] * (DEVICE == "cuda")
@@ -61,6 +61,16 @@ def test_touched_rows_and_concentration_are_those_of_the_training_rows(profiles)
     most_used = sum(row["price"] is not None for row in rows)
     assert measured["concentration"]["curve"][0][1] == pytest.approx(most_used / lookups)
     assert np.isclose(measured["activated"]["by_lookup"], 8 * lookups / 15)
+
+
+def test_a_warm_start_is_estimated_with_the_earlier_runs_main_rows(tmp_path):
+    first, second = (runs.write_log(tmp_path / f"log{user}", user) for user in (0, 9))
+    runs.train(1, first, tmp_path / "day1", "--model.wide-share", 0.25, "--train.max-steps", 2)
+    warm = "--train.warm-start", tmp_path / "day1", "--train.max-steps", 2
+    planned = aefs("profile", *runs.train_flags(second, tmp_path / "day2", *warm), "--json")
+    runs.train(1, second, tmp_path / "day2", *warm)
+    (held,) = runs.metrics(tmp_path / "day2")["memory"]
+    assert json.loads(planned.stdout)["total_bytes"] == held["weights"] + held["optimizer"]
 
 
 def test_a_gpu_cluster_is_planned_without_gpus_or_tables(files, tmp_path):
