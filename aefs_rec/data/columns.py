@@ -228,6 +228,11 @@ class Column:
         return compact or (self.is_named(EVENT_TIME) and counted)
 
     @property
+    def is_compact_clock(self) -> bool:
+        """As 2024033118, or with minutes and seconds too."""
+        return self.share(rf"(19|20)\d\d{_DAY}[0-2]\d([0-5]\d){{0,2}}(\.0*)?") == 1
+
+    @property
     def has_clock(self) -> bool:
         """Whether it holds times within days. Midnight has two in a zone with summer time."""
         if self.spelling.kind != "time":

@@ -240,6 +240,11 @@ def _completed(field: FieldConfig, column: Column) -> FieldConfig:
             'kind = "vector".'
         )
     if field.kind == "time" and column.is_numeric and column.numbers is not None:
+        if column.is_compact_clock:
+            raise UserError(
+                f"Field {field.name!r} holds numbers such as {column.values[0]}, which would be "
+                "read as Unix times. Write its times as 2024-03-31 18:05."
+            )
         middle = pa.array([np.nanmedian(column.numbers).round()])
         if not rules.Cells.of(field.name, middle, Spelling("time")).times()[0] > 3e8:
             raise UserError(

@@ -92,13 +92,17 @@ def test_a_log_of_less_than_a_week_gets_no_time_field(tmp_path):
         (FieldConfig("x", "multi"), 'would be read as ids. Give it kind = "vector"'),
         (FieldConfig("x", "vector", length=4), r"log.parquet, row 1: column 'x' holds 3 values"),
         (FieldConfig("hour", "time"), "not Unix times"),
+        (FieldConfig("hours", "time"), "such as 2024033100, which would be read as Unix times"),
+        (FieldConfig("seconds", "time"), "would be read as Unix times"),
         (FieldConfig("ts", "time", zone="Mars/Olympus"), "no time zone 'Mars/Olympus'"),
         (FieldConfig("ts", zone="UTC"), 'zone needs kind = "time"'),
     ],
 )
 def test_a_field_that_does_not_fit_its_column_is_refused(tmp_path, field, problem):
+    hours = 2024033100 + np.arange(600) % 24
+    clocks = {"hour": hours % 100, "hours": hours, "seconds": hours * 10_000 + 559}
     with pytest.raises(UserError, match=problem):
-        prepared(tmp_path, log() | {"hour": np.arange(600) % 24}, fields=(field,))
+        prepared(tmp_path, log() | clocks, fields=(field,))
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin", "Asia/Kathmandu", "America/Los_Angeles"])
