@@ -18,6 +18,7 @@ from aefs_rec.config.run import load_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.data.readers import RAW_FORMATS
 from aefs_rec.distributed.planner import Hardware
+from aefs_rec.distributed.process import quiet_dependencies
 from aefs_rec.profiling.estimate import estimate
 from aefs_rec.text import size_text
 from benchmarks.preparation import CARDINALITIES, write_criteo
@@ -44,7 +45,7 @@ def main(gpu_memory: float = 80, host_memory: float = 512) -> None:
     """Of each GPU and each host, in GB."""
     print("| Recipe | Ids | Tables | With `none` | GPUs | Peak of a GPU | Lookups of a step |")
     print("|---" * 7 + "|")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, quiet_dependencies():
         write_criteo(path := Path(folder, "train.txt"), 250_000)
         for title, (recipe, ids) in LOGS.items():
             config = load_config(Path(__file__).parents[1] / f"configs/large/{recipe}.toml")

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import torch
 import tyro
 
-from aefs_rec.config.run import Config
+from aefs_rec.config.run import Config, Settings
 from aefs_rec.distributed.process import keep_freed_memory
 from aefs_rec.distributed.world import join_world
 from aefs_rec.training.job import load_data, train_on
@@ -23,7 +23,7 @@ from aefs_rec.training.job import load_data, train_on
 RANKS = 2
 
 
-def config_for(folder: Path, ids: int, valid: int) -> Config:
+def settings_for(folder: Path, ids: int, valid: int) -> Settings:
     """Each training row has an id of its own."""
     random, data = np.random.default_rng(0), {"cache": str(folder / "cache"), "min_count": 1}
     for key, rows in (("path", ids), ("valid_path", valid), ("test_path", 10_000)):
@@ -34,10 +34,11 @@ def config_for(folder: Path, ids: int, valid: int) -> Config:
     data |= {"label": "click", "fields": [{"name": "id"}]}
     model = {"method": "none", "dim": 4, "hidden": [8]}
     train = {"max_steps": 5, "table_learning_rate": 0.05}
-    return Config().updated({"data": data, "model": model, "train": train})
+    return {"data": data, "model": model, "train": train}
 
 
-def on_rank(config: Config, folder: Path, rank: int) -> list[dict]:
+def on_rank(settings: Settings, folder: Path, rank: int) -> list[dict]:
+    config = Config().updated(settings)
     keep_freed_memory()
     torch.set_num_threads(1)
     with join_world("cpu", 600, f"file://{folder}/store?rank={rank}&world_size={RANKS}") as world:
@@ -51,8 +52,8 @@ def main(ids: int = 1_000_000, valid: int = 500_000) -> None:
     print("| Ids | Validation rows | A rank's tables | Its peak |\n" + "|---" * 4 + "|")
     for sizes in ((ids, valid), (ids, 10 * valid), (10 * ids, valid)):
         with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor(RANKS, context) as pool:
-            load_data((config := config_for(Path(name), *sizes)).data)
-            ranks, _ = pool.map(partial(on_rank, config, Path(name)), range(RANKS))
+            load_data(Config().updated(settings := settings_for(Path(name), *sizes)).data)
+            ranks, _ = pool.map(partial(on_rank, settings, Path(name)), range(RANKS))
         tables = max(one["weights"] + one["optimizer"] for one in ranks) / 1e6
         peak = max(one["peak"] for one in ranks) / 1e6
         print(f"| {sizes[0]:,} | {sizes[1]:,} | {tables:.0f} MB | {peak:.0f} MB |", flush=True)

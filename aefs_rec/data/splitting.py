@@ -29,6 +29,7 @@ _TIME_SAMPLE = _COMPARED_ROWS = 2**20
 _RARE_ROWS = 4096
 """With more rows of a class, a random split gives each part its share."""
 _NEVER = 1e300
+_TOKEN_BYTES = 40
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Spilled:
     split: str
     rows: int
     size: int
+    """Its bytes, or more if its rows are so narrow that their tokens and places take more."""
     labels: set[int]
     classes: NDArray[np.int64]
     """The rows of each, among those that the splitter deals."""
@@ -63,7 +65,10 @@ class Spilled:
         if len(times := times[np.isfinite(times)]):
             times = np.quantile(times, [0.99, 1], method="higher")
         classes, rule = np.bincount(classes_of(batch), minlength=3), SPLITS.index(split) or FREE
-        return cls(path, split, len(batch), batch.nbytes, labels, classes, times, rule=(rule,))
+        values = (one.values if pa.types.is_large_list(one.type) else one for one in batch.columns)
+        tokens = sum(len(one.dictionary) for one in values if pa.types.is_dictionary(one.type))
+        size = max(batch.nbytes, _TOKEN_BYTES * max(tokens, len(batch)))
+        return cls(path, split, len(batch), size, labels, classes, times, rule=(rule,))
 
     def load(self) -> pa.RecordBatch:
         return map_batch(self.path)
