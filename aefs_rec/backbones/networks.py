@@ -18,6 +18,11 @@ from aefs_rec.backbones.layers import (
 from aefs_rec.config.model import ModelConfig
 
 
+def _as_logits(by_task: Tensor) -> Tensor:
+    """Unlike torch's, ONNX's squeeze fails on an axis of several values."""
+    return by_task.squeeze(1) if by_task.shape[1] == 1 else by_task
+
+
 class MLP(nn.Module):
     """A multilayer perceptron over all embeddings."""
 
@@ -41,7 +46,7 @@ class FM(nn.Module):
         self.first_order, self.scaled_for = FieldLinear(shape, shape.tasks), shape.scaled_for
 
     def forward(self, parts: Parts) -> Tensor:
-        return add_pair_products(self.first_order(parts).squeeze(1), parts, self.scaled_for)
+        return add_pair_products(_as_logits(self.first_order(parts)), parts, self.scaled_for)
 
 
 class DeepFM(MLP):
@@ -76,7 +81,7 @@ class DCN(nn.Module):
         multiple = torch.ones_like(crossed[:, :1])
         for product, constant in zip((crossed - constants).split(1, 1), constants, strict=True):
             multiple = multiple + multiple * product + constant
-        return self.tower(hidden) + (multiple * (output - last) + last).squeeze(1)
+        return self.tower(hidden) + _as_logits(multiple * (output - last) + last)
 
 
 RANK = 64
@@ -97,7 +102,7 @@ class DCNv2(MLP):
         crossed = first = dense(parts).flatten(1)
         for cross in self.crosses:
             crossed = crossed.addcmul(first, cross(crossed))
-        return super().forward(parts) + self.output(crossed).squeeze(1)
+        return super().forward(parts) + _as_logits(self.output(crossed))
 
 
 HEADS = 2
@@ -121,4 +126,4 @@ class AutoInt(nn.Module):
             query, key, value, residual = heads.unbind()
             attended = F.scaled_dot_product_attention(query, key, value, scale=1.0)
             fields = F.relu(attended + residual).transpose(1, 2).flatten(2)
-        return self.output(fields.flatten(1)).squeeze(1)
+        return _as_logits(self.output(fields.flatten(1)))

@@ -96,3 +96,21 @@ def test_batch_norm_over_ranks_equals_pytorchs_on_the_whole_batch():
     expected.backward(direction)
     assert_close(torch.cat(outputs), expected, atol=1e-4, rtol=1e-4)
     assert_close(torch.cat(gradients), values.grad, atol=1e-4, rtol=1e-4)
+
+
+class AllBackbones(torch.nn.ModuleList):
+    def forward(self, embeddings):
+        return [backbone([DenseVectors(embeddings)]) for backbone in self]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_runtime_gives_every_backbones_logits_for_several_tasks():
+    import onnxruntime
+
+    shape, config = Shape(3, (4,), tasks=2), ModelConfig(hidden=(6,), interaction_layers=1)
+    model = AllBackbones(kind(shape, config) for kind in BACKBONES.values()).eval()
+    embeddings = torch.randn(5, 3, 4)
+    graph = torch.onnx.export(model, (embeddings,), dynamo=True, verbose=False).model_proto
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    found = session.run(None, {"embeddings": embeddings.numpy()})
+    assert_close([*map(torch.from_numpy, found)], model(embeddings))
