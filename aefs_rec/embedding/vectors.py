@@ -187,6 +187,8 @@ SMALL_PRODUCT = 1_000_000
 def project(rows: Tensor, weight: Tensor, sizes: list[int]) -> Tensor:
     """`rows` is grouped by field, with `sizes` in each; `weight` is [fields, width, outputs]."""
     fields, width, outputs = weight.shape
+    if not len(rows):  # the grouped product refuses the strides of NumPy's empty arrays
+        return rows @ weight[0]
     if width % 4 or outputs % 4:  # the grouped product wants rows of whole 16 bytes
         rows, weight = F.pad(rows, (0, -width % 4)), F.pad(weight, (0, -outputs % 4, 0, -width % 4))
         return project(rows, weight, sizes)[:, :outputs].contiguous()

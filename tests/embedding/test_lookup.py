@@ -85,6 +85,13 @@ def test_selective_lookup_equals_a_full_lookup_with_a_mask(
     assert lookup.id_count == sum(len(rows) for _, rows in chosen)
 
 
+def test_many_samples_may_have_no_row_at_all_as_a_bundles_new_ids_do():
+    block = random_block(SPARSE, FEW_SAMPLES + 5, 0)
+    lookup = HostBatcher(SPARSE).lookup(block).keep(torch.zeros(len(block), len(SPARSE)).bool())
+    vectors, bias = lookup.embed(torch.from_numpy(np.zeros((0, 8), np.float32))), torch.randn(4)
+    assert_close(vectors.linear(torch.randn(len(SPARSE), 8, 4), bias), bias.expand(len(block), 4))
+
+
 def test_each_id_takes_the_greatest_value_of_its_slots():
     block = random_block(MIXED, 30, 0)
     batch = HostBatcher(MIXED)(block)
