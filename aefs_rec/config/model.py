@@ -88,7 +88,7 @@ class ModelConfig(Section, frozen=True):
     fill: bool = True
     """Give the backbone every field's auxiliary row too, so that no field is lost."""
     direct: bool | None = None
-    """With fill, add each auxiliary row's first column to the logit. A new run sets it to false."""
+    """With fill, add a column of each auxiliary row to the logit. New runs do for several tasks."""
     warmup_steps: Count | None = None
     """Steps of random selection that measure the fields. Without it, a part of the first epoch."""
     pretrain_epochs: Count = 0

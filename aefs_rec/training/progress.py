@@ -83,7 +83,10 @@ class Progress(Struct):
         def error(one: Validation) -> tuple[float, float]:
             """Over all tasks. Log loss decides between equal AUCs, and where there is none."""
             tasks = one.valid.tasks.values() if one.valid.tasks else [one.valid]
-            auc = sum(task.auc or 0.0 for task in tasks) if self.metric == "auc" else 0.0
+            aucs = (
+                (task.auc or 0.0) * (_precision(task) if one.valid.tasks else 1) for task in tasks
+            )
+            auc = sum(aucs) if self.metric == "auc" else 0.0
             return -auc, sum(task.logloss for task in tasks)
 
         return min(self.validations, key=error, default=None)
@@ -92,6 +95,12 @@ class Progress(Struct):
         best = self.best
         since = sum(one.step > best.step for one in self.validations) if best else 0
         return 0 < patience <= since
+
+
+def _precision(quality: Quality) -> float:
+    """Of its AUC, up to a factor. A task with few positives would otherwise choose by chance."""
+    positives = quality.positives or 0
+    return (positives * (quality.rows - positives)) ** 0.5 / quality.rows
 
 
 class Bar(tqdm):

@@ -168,7 +168,7 @@ def share_to_keep(data: Prepared, world: World) -> float:
 def _with_selection(config: Config, data: Prepared, world: World) -> Config:
     model, chosen = config.model, dict[str, object]()
     if model.direct is None and model.fills and not config.train.warm_start:
-        chosen["direct"] = False
+        chosen["direct"] = bool(data.schema.tasks)  # it gives each task a linear term of its own
     if model.keep is None:
         chosen["keep"] = keep = share_to_keep(data, world) if model.earns_rows else KEEP
         if keep != KEEP:

@@ -13,6 +13,8 @@ from aefs_rec.data.history import History
 from aefs_rec.data.infer_config import draft_config
 from aefs_rec.data.prepare import prepare
 from aefs_rec.errors import UserError
+from aefs_rec.metrics import Quality, with_tasks
+from aefs_rec.training.progress import Progress, Validation
 
 LABELS = "click", "buy"
 
@@ -76,3 +78,17 @@ def test_bad_labels_are_refused(frame, prepared, tmp_path, labels, buy, problem)
 def test_init_takes_one_label_or_several(words, label):
     flags = parse("init", InitFlags, words.split())
     assert (flags.path, flags.label) == ("log", label)
+
+
+def test_a_rare_tasks_auc_does_not_choose_the_best_model_by_itself():
+    def validation(step, click, buy):
+        tasks = {
+            "click": Quality(10_000, click, 0.6, None, None, None, 5000),
+            "buy": Quality(10_000, buy, 0.01, None, None, None, 10),
+        }
+        return Validation(step, 0.6, with_tasks(tasks))
+
+    history = [validation(1, 0.75, 0.80), validation(2, 0.74, 0.85)]
+    assert Progress(3, "auc", validations=history).best.step == 1
+    history.append(validation(3, 0.75, 0.81))
+    assert Progress(3, "auc", validations=history).best.step == 3
