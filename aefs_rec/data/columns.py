@@ -310,9 +310,10 @@ class Column:
             return True
         return _spread_like_amounts(self.numbers[self.cells.indices], positive)
 
-    def leak(self, positive: Mask, weights: Numbers) -> str | None:
-        """How the column gives the label away, if it does."""
-        codes = self.cells.indices
+    def leak(self, labels: Numbers | Mask, weights: Numbers) -> str | None:
+        """How the column gives the label away, if it does. Rows whose label is NaN play no part."""
+        known = ~np.isnan(labels)
+        codes, positive, weights = self.cells.indices[known], labels[known] > 0, weights[known]
         if min(positive.sum(), (~positive).sum()) < 3:
             return None
         # Each value's rate in one half of the rows ranks the other half.

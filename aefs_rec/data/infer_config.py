@@ -183,7 +183,7 @@ def infer(config: DataConfig, sample: Sample, splits: bool) -> Inference:
     leaks = {name: column.leak(positive, sample.weights) for name, column in columns.items()}
     for label, labels in sample.other_labels.items():
         for name in (name for name in columns if not leaks[name]):
-            reason = columns[name].leak(labels > 0, sample.weights)
+            reason = columns[name].leak(labels, sample.weights)
             leaks[name] = reason and f"{reason} (the label {label!r})"
     honest = [one for name, one in columns.items() if not leaks[name]]
     event = config.time or _event_time(honest, positive)

@@ -50,7 +50,7 @@ from aefs_rec.features.vocabulary import Calendar, Keys, Vocabulary
 from aefs_rec.storage import local_path
 
 _log = logging.getLogger(__name__)
-_CACHE_VERSION = 20
+_CACHE_VERSION = 21
 """Raise it with any change to what preparation writes for the same input and settings."""
 _CATALOGUED_ROWS = 2**24
 """A larger first run stores no catalogue, which takes memory for each row."""

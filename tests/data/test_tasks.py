@@ -41,6 +41,15 @@ def test_a_draft_leaves_out_what_gives_any_label_away(frame, tmp_path):
     assert "(the label 'buy')" in text
 
 
+def test_a_column_that_only_tells_which_rows_have_a_label_is_kept(frame, tmp_path):
+    random = np.random.default_rng(1)
+    is_ad = random.random(1000) < 0.06
+    ads = {"bid": random.lognormal(size=1000), "buy": random.random(1000) < 0.5}
+    frame = frame.assign(**{name: np.where(is_ad, one, np.nan) for name, one in ads.items()})
+    drafted = tomllib.loads(draft_config(DataConfig(saved(frame, tmp_path), label=LABELS)))
+    assert [field["name"] for field in drafted["data"]["fields"]] == ["user", "item", "bid"]
+
+
 def test_a_missing_label_is_neither_class(frame, prepared, tmp_path):
     data = prepared(saved(frame, tmp_path), label=LABELS)
     (block,) = data.batches("train", 1000)
