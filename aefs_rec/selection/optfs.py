@@ -83,7 +83,8 @@ class OptFSSearch(Search):
         logits = self.predict([main])
         if not self.training:
             return logits, None
-        assert self.config.optfs_penalty is not None
+        if self.config.optfs_penalty is None:
+            raise UserError("With model.stage search, optfs needs model.optfs_penalty.")
         open_gates = (self.sharpness * self.logits).sigmoid().sum()
         return logits, len(batch) * self.config.optfs_penalty * open_gates
 
