@@ -151,6 +151,11 @@ def _as_arrow(name: str, column: Column) -> pa.Array | pa.ChunkedArray:
     with suppress(*NOT_CONVERTIBLE):
         if len(types) < 2 or types & {list, tuple, np.ndarray}:
             return pa.array(column, from_pandas=True)
+    # Tensors, and arrays of several types: an empty one is of floats, unless it is told otherwise.
+    with suppress(*NOT_CONVERTIBLE):
+        if any(hasattr(one, "tolist") and hasattr(one, "__len__") for one in types):
+            lists = [one.tolist() if hasattr(one, "tolist") else one for one in column]
+            return pa.array(lists, from_pandas=True)
     try:
         values = (str(one) if type(one) is int else one for one in column)  # Beyond 64 bits too.
         cells = [pa.array([one], from_pandas=True) for one in values]

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -86,6 +87,15 @@ def test_tables_encode_alike_whatever_their_types_and_chunks(rows):
         table = pa.table({"a": one, "b": one[::-1], "count": one, "amount": text, "tags": text})
         table = pa.concat_tables([table[:0], table[rows // 2 :], table[: rows // 2]])
         assert_same(STACKED(table), ENCODER.encode(table))
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"), [(np.array, ["x", "z"]), (np.array, [2**60 + 1]), (torch.tensor, [1, 2])]
+)
+def test_lists_may_be_arrays_or_tensors_of_which_some_are_empty(kind, values):
+    row, lists = dict.fromkeys(CHOICES), [[], values, None]
+    arrays = [row | {"tags": None if one is None else kind(one)} for one in lists]
+    assert_same(STACKED(arrays), STACKED([row | {"tags": one} for one in lists]))
 
 
 def test_mistakes_name_the_column_and_the_row():
