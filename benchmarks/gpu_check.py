@@ -137,7 +137,7 @@ def run_timing(
     folder = flags.out.resolve() / stage.name
     results = folder / f"ranks-{ranks}.json"
     results.unlink(missing_ok=True)
-    train = stage.train | {"device": environment["AEFS_TEST_DEVICE"]}
+    train = stage.train | {"device": environment["AEFS_TEST_DEVICE"], "cuda_graph": True}
     sizes = f"--batch-size 8192 --rows {ROWS} --rounds 3 --steps 64"
     if flags.rehearse:
         train |= {"lookup": "device"}
