@@ -19,7 +19,7 @@ from tests.command_lines import refusals
 from tests.harness import ROOT, apart
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-CONFIG = '[data]\npath = "logs/"\nlabel = "click"\n[train]\nmax_steps = 12\n'
+CONFIG = '[data]\npath = "logs/"\nlabel = "click"\nignore = ["buy"]\n[train]\nmax_steps = 12\n'
 SHORTER = {"compare": ["--seeds", "0", "--train.max-steps", "4"], "tune": ["--trials", "2"]}
 
 
