@@ -97,7 +97,7 @@ class Pipeline:
         widths, ways = self.method.table_widths, self.method.ways
         self.tables = TrainerStore(schema.total_rows, widths, train, world, ways, blank)
         self.optimizer = DenseOptimizer(self.method.trained_weights(), train, world)
-        if barred := narrow_only_ids(schema, config.model):
+        if ways and (barred := narrow_only_ids(schema, config.model)):
             self.tables.bar(barred)
         self.scale_rates(1.0)
         self.phases = Phases()

@@ -70,6 +70,9 @@ def chosen_by_runs(world, with_attributes, without, folder):
         rates = train_on(world, config, data, folder / name)["selection"]["rates"]
         model = RunFolder(folder / name).config().model
         chosen.append((model.keep, model.narrow_only, rates.get("postcode") == 0))
+    other = without.updated({"model": {"method": "none", "narrow_only": ["page"]}})
+    with pytest.raises(UserError, match="holds another run"):
+        train_on(world, other, data, folder / "without")
     return chosen
 
 
