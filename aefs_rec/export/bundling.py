@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -133,6 +134,8 @@ def export(
             exported = Predictor(folder, verify=False, backbone=backbones)
             if blocks:
                 report.change = measure_change(model.scorer(blocks), exported.scorer, blocks)
+                if not options.data and "valid" in model.data.reused:  # It trained on those rows.
+                    report.change = replace(report.change, trained_auc=None, exported_auc=None)
             if options.onnx:
                 write_onnx(exported.scorer, folder)
             if options.catalogue and len(exported.recommender.catalogue.items) >= MANY_ITEMS:

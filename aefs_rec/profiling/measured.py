@@ -71,7 +71,7 @@ def profile_run(run: Path, backbones: Collection[str] = ()) -> Profile:
         logger.warning("Without the run's data, the lookups cannot be counted. %s", error)
         return profile
     profile.concentration = _concentration(model, blocks)
-    if model.config.model.earns_rows:
+    if model.config.model.earns_rows and "valid" not in model.data.reused:
         profile.trade = _trade(model, blocks, profile)
     return profile
 

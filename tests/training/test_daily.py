@@ -9,7 +9,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
+from aefs_rec.config.commands import ExportOptions
 from aefs_rec.config.run import Config
+from aefs_rec.export.bundling import export
+from aefs_rec.profiling.measured import profile_run
 from aefs_rec.selection.controls import EarlySelection
 from aefs_rec.training.job import data_of_run, train_on
 from aefs_rec.training.run_folder import RunFolder
@@ -82,6 +85,17 @@ def add_and_remove_fields(world, folder, model):
 )
 def test_added_fields_change_no_score_until_they_have_learned(model, tmp_path):
     on_ranks(1, add_and_remove_fields, tmp_path, model)
+
+
+def test_no_auc_is_given_on_the_rows_of_a_whole_day(monday, tmp_path):
+    on_ranks(1, train, out := tmp_path / "tuesday", day(1), monday, WHOLE)
+    assert export(monday, tmp_path / "held-out").change.exported_auc > 0.5
+    assert profile_run(monday).trade
+    change = export(out, tmp_path / "whole").change
+    assert (change.trained_auc, change.exported_auc, profile_run(out).trade) == (None, None, None)
+    assert change.largest_score_change < 0.01
+    day(2).to_parquet(later := tmp_path / "later.parquet")
+    assert export(out, tmp_path / "whole", ExportOptions(data=str(later))).change.exported_auc > 0.5
 
 
 def test_a_whole_day_is_first_scored_by_the_earlier_model(monday, tmp_path):
