@@ -99,7 +99,9 @@ def test_data_may_move_but_not_change(log, whole, tmp_path):
     moved, run = shutil.copytree(log, tmp_path / "log"), shutil.copytree(whole, tmp_path / "run")
     train(1, moved, run, *NOISY)
     pq.write_table(pq.read_table(log / "train.parquet")[1:], moved / "train.parquet")
-    assert "rows in its data files were different" in train(1, moved, run, *NOISY, expect=2)
+    message = train(1, moved, run, *NOISY, expect=2)
+    assert "rows in its data files were different" in message
+    assert f"--train.warm-start {run}" in message
 
 
 def test_a_second_job_cannot_write_the_folder(log, tmp_path):

@@ -5,16 +5,21 @@ import sys
 import threading
 import time
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from aefs_rec.config.run import Config
 from aefs_rec.distributed.store import TrainerStore
 from aefs_rec.training import saving
 from aefs_rec.training.checkpoint import CHANGES, Checkpoints, flatten, local_rows
+from aefs_rec.training.job import load_data, train_on
+from aefs_rec.training.replay import Replay
+from benchmarks.simulated_gpu import simulate
 from tests import runs
-from tests.harness import on_ranks
+from tests.harness import DEVICE, on_ranks
 from tests.runs import After, as_if_large, saved_steps, train
 
 SHRINKS = ("--train.table-shrinkage", 0.5)
@@ -55,7 +60,9 @@ def check_each_save(rank):
 
     def checked(saver, series, step, state, notes, then, wait):
         shards = {name: local_rows(one) for name, one in flatten(state).items()}
-        expected = {name: (first, rows.clone()) for name, (first, rows) in shards.items()}
+        expected = {
+            name: (first, rows.to("cpu", copy=True)) for name, (first, rows) in shards.items()
+        }
 
         def compare():
             saved = series.saves.check(step)
@@ -77,6 +84,23 @@ def test_a_save_holds_its_own_step_while_training_goes_on(log, tmp_path):
     assert {"True aefs-background", "False aefs-background"} < set(lines)
     flags += ("--train.save-memory", 0, "--train.epochs", 1)
     assert "background" not in train(1, log, tmp_path / "b", *flags, sabotage=check_each_save)
+
+
+def save_from_replayed_steps(world, log, out):
+    check_each_save(world.rank)
+    data = {"path": str(log / "train.parquet"), "label": "click", "hash_rows": 4000}
+    settings = {"batch_size": 20, "max_steps": 38, "checkpoint_every": 10, "cuda_graph": True}
+    model = {"dim": 4, "hidden": [8], "wide_share": 0.05, "warmup_steps": 0}
+    config = Config().updated({"data": data, "model": model, "train": settings})
+    with patch.object(Replay, "__call__", autospec=True, side_effect=Replay.__call__) as replay:
+        train_on(simulate(world), config, load_data(config.data), out)
+    return replay.call_count
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the GPU is simulated")
+def test_steps_that_a_graph_replays_mark_their_rows(log, tmp_path):
+    assert on_ranks(1, save_from_replayed_steps, log, tmp_path)[0] > 20
+    assert (last(tmp_path) / CHANGES).exists()
 
 
 def fail_in_the_background(rank):
