@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -117,16 +117,23 @@ class HistoryLog:
 class Head(nn.Module):
     """Our attention and backbone on TorchRec's rows. Histories are all full, so it pads nothing."""
 
-    def __init__(self, schema: Schema, config: Config, ranks: int) -> None:
+    def __init__(self, schema: Schema, config: Config, ranks: int, by_hand: bool) -> None:
         super().__init__()
         self.method, self.ranks = Method(schema, config.model), ranks
+        categories = torch.empty(schema.tables["category"], config.model.dim)
+        # TorchRec's own replicated tables only pool on a CPU.
+        self.categories = (
+            nn.Parameter(categories.uniform_(-SMALL_INIT, SMALL_INIT)) if by_hand else None
+        )
 
     def forward(self, rows: dict, histories: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         (attention,) = self.method.computed.histories.values()
-        singles = [rows[field.name].values() for field in SINGLES]
-        items = [
-            Items(rows[field.name].values().unflatten(0, (len(labels), -1))) for field in SEQUENCES
-        ]
+        values = {name: own.values() for name, own in rows.items()}
+        if self.categories is not None:
+            values["category"] = self.categories.index_select(0, histories[1, :, 0])
+            values["categories"] = self.categories.index_select(0, histories[1, :, 1:].flatten())
+        singles = [values[field.name] for field in SINGLES]
+        items = [Items(values[field.name].unflatten(0, (len(labels), -1))) for field in SEQUENCES]
         pooled = attention.pool("main", singles[1:], items, attention.prior(histories)).pooled
         logits = self.method.predict(
             [DenseVectors(torch.cat([torch.stack(singles, 1), pooled], 1))]
@@ -136,7 +143,7 @@ class Head(nn.Module):
 
 
 class StockModel(nn.Module):
-    def __init__(self, schema: Schema, config: Config, ranks: int) -> None:
+    def __init__(self, schema: Schema, config: Config, ranks: int, by_hand: bool) -> None:
         super().__init__()
         tables = [
             EmbeddingConfig(
@@ -148,9 +155,10 @@ class StockModel(nn.Module):
                 weight_init_max=SMALL_INIT,
             )
             for name, rows in schema.tables.items()
+            if not (by_hand and name == "category")
         ]
         self.tables = EmbeddingCollection(tables, device=torch.device("meta"))
-        self.head = Head(schema, config, ranks)
+        self.head = Head(schema, config, ranks, by_hand)
 
     def forward(self, batch: "HistoryBatch") -> tuple[Tensor, Tensor]:
         return self.head(self.tables(batch.features), batch.histories, batch.labels)
@@ -187,26 +195,24 @@ def stock_steps(
 ) -> Iterator[Tensor]:
     """With fused optimizers, `TrainPipelineSparseDist`, and its batches made beforehand.
 
-    `by_hand` shards the items row-wise and replicates the small tables, in place of the planner.
+    `by_hand` shards the items row-wise and replicates the categories, in place of the planner.
     """
     schema, train, length = data.schema, config.train, data.schema.sequences[0].length
-    model = StockModel(schema, config, world.size)
+    model = StockModel(schema, config, world.size, by_hand)
     model.head.method.to(world.device).start_from(data.positive_rate)
     sharders = [EmbeddingCollectionSharder(fused_params=SelectiveSharder.of(train).fused_params)]
-    kinds = {"item": ["row_wise"], "category": ["data_parallel"], "user": ["data_parallel"]}
+    kinds = ["row_wise"] if by_hand else None
     constraints = {
-        name: ParameterConstraints(
-            sharding_types=own if by_hand else None,
-            pooling_factors=[1.0, length][: 1 + (name != "user")],
-        )
-        for name, own in kinds.items()
+        name: ParameterConstraints(sharding_types=kinds, pooling_factors=[1.0, length])
+        for name in ("item", "category")
     }
     topology = Topology(world.size, world.device.type, local_world_size=world.local_size)
     planner = EmbeddingShardingPlanner(topology, len(blocks[0]), constraints=constraints)
     plan = planner.plan(model, sharders)
     sharded = DistributedModelParallel(model, device=world.device, plan=plan, sharders=sharders)
     weights = dict(in_backward_optimizer_filter(sharded.named_parameters()))
-    replicated = {name: weights.pop(name) for name in [*weights] if ".embeddings." in name}
+    tables = [name for name in weights if ".embeddings." in name or name.endswith(".categories")]
+    replicated = {name: weights.pop(name) for name in tables}
     adam = KeyedOptimizerWrapper(
         weights, lambda own: torch.optim.Adam(own, train.learning_rate, fused=True)
     )
@@ -216,7 +222,11 @@ def stock_steps(
         else []
     )
     pipeline = TrainPipelineSparseDist(sharded, CombinedOptimizer([adam, *adagrad]), world.device)
-    batches = cycle([HistoryBatch.of(schema, block, world.device) for block in blocks])
+    made = [HistoryBatch.of(schema, block, world.device) for block in blocks]
+    sent = [
+        at for at, field in enumerate(schema.fields) if not by_hand or field.table != "category"
+    ]
+    batches = cycle([replace(batch, features=batch.features.permute(sent)) for batch in made])
     while True:
         yield pipeline.progress(batches)
 
