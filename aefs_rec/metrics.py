@@ -428,8 +428,11 @@ def auc_by_chance(quality: Quality) -> float:
 
 def quality_warnings(test: Quality) -> list[str]:
     if test.tasks:
+        one_class = ["Its test rows all have one label, so it has no AUC."]
         return [
-            f"{name}: {line}" for name, one in test.tasks.items() for line in quality_warnings(one)
+            f"{name}: {line}"
+            for name, one in test.tasks.items()
+            for line in (one_class if one.auc is None else quality_warnings(one))
         ]
     if test.auc is None or test.normalized_entropy is None or not test.positives:
         return []

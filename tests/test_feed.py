@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
@@ -184,6 +185,31 @@ def test_a_warm_start_that_gains_or_reorders_these_fields_scores_as_before(files
     assert gained == pytest.approx(first, abs=1e-6)
     assert reordered == pytest.approx(first, abs=1e-6)
     assert np.corrcoef(lost, first)[0, 1] > 0.5
+
+
+def train_on_days_without_a_purchase(world, files):
+    for folder in (files / "quiet-0", files / "quiet-1"):
+        train = {"epochs": 1, "warm_start": str(files / "aefs")}
+        shop.train(world, feed.config(folder, MODELS["aefs"][0], train), folder / "run")
+
+
+def test_a_warm_start_goes_on_through_a_day_without_a_later_tasks_positives(files, trained):
+    for day, buy in enumerate((False, None)):
+        (folder := files / f"quiet-{day}").mkdir()
+        for seed, name in enumerate(("train", "valid", "test"), 10 + 3 * day):
+            rows = feed.rows(300, seed).drop("buy")
+            rows = rows.append_column("buy", pa.array([buy] * len(rows), pa.bool_()))
+            pq.write_table(rows, folder / f"{name}.parquet")
+    on_ranks(RANKS, train_on_days_without_a_purchase, files)
+    negative, missing = (metrics(files / f"quiet-{day}/run") for day in range(2))
+    assert negative["test"]["tasks"]["buy"]["auc"] is None and "buy" not in missing["test"]["tasks"]
+    shifts = (
+        one["shift"]["tasks"]["buy"]["applied"] for one in (negative, metrics(files / "aefs"))
+    )
+    assert next(shifts) == pytest.approx(next(shifts))
+    for day in (negative, missing):
+        assert day["test"]["auc"] > 0.7
+        assert any("no training row is positive in column 'buy'" in one for one in day["warnings"])
 
 
 def test_a_config_is_profiled(files, trained):

@@ -214,10 +214,21 @@ class _Build:
             self.reused,
             {name: one.rows for name, one in outputs.items() if name not in SPLITS and one.rows},
             self.warnings,
-            _other_rates(outputs["train"].other_weights, self.recipe, config.path),
+            self._other_rates(outputs["train"].other_weights),
             {name: one.files for name, one in outputs.items()},
         )
         (self.folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+
+    def _other_rates(self, weights: NDArray) -> list[float]:
+        """One day of a rare label may well lack a class, and a warm start has learned it before."""
+        for at, name in enumerate(self.recipe.other_labels):
+            if not weights[:, at].all():
+                missing = "negative" if weights[1, at] else "positive"
+                problem = f"{self.config.path}: no training row is {missing} in column {name!r}."
+                if not self.earlier:
+                    raise UserError(problem)
+                self.warnings.append(f"{problem} If that is not chance, keep the earlier model.")
+        return (weights[1] / weights.sum(0).clip(1e-300)).tolist() if self.recipe.tasks else []
 
     @property
     def copies(self) -> int:
@@ -513,14 +524,6 @@ def _check_classes(output: _Output, split: str, source: Source, recipe: Recipe) 
         f"{source.location}: column {recipe.label!r} has one class only in the {output.rows:,} "
         f"{role} rows: there is no {missing} row{rule}. Each split needs both classes.{advice}"
     )
-
-
-def _other_rates(weights: NDArray, recipe: Recipe, path: str | None) -> list[float]:
-    for at, name in enumerate(recipe.other_labels):
-        if not weights[:, at].all():
-            missing = "negative" if weights[1, at] else "positive"
-            raise UserError(f"{path}: no training row is {missing} in column {name!r}.")
-    return (weights[1] / weights.sum(0)).tolist() if recipe.other_labels else []
 
 
 def _fingerprint(encoder: Encoder, outputs: list[_Output]) -> str:

@@ -77,8 +77,11 @@ def validate(
         held = pipeline.method.shift.view(-1)[tasks.index(task)]
         logits = own.logits - held.item()
         shifts[task] = shift = calibrating_shift(logits, own.labels, own.weights, imbalance, world)
-        held.fill_(shift.applied)
         qualities[task] = replace(own, logits=logits + shift.applied).quality(world)
+        if qualities[task].auc is None and task != tasks[0]:  # one class tells no shift
+            shifts[task] = Shift(shift.fitted, shift.error, held.item())
+            qualities[task] = own.quality(world)
+        held.fill_(shifts[task].applied)
     return with_tasks(qualities), with_tasks(shifts)
 
 
