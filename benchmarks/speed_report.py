@@ -8,10 +8,13 @@ from tabulate import tabulate
 AUC_TOLERANCE = 0.002
 
 
+def forms(results: dict, contender: str) -> list[dict]:
+    return [one for name, one in results.items() if f"{name}-".startswith(f"{contender}-")]
+
+
 def baseline(results: dict, against: str) -> dict:
     """The result of `against`. For stock, that of the fastest form that was timed."""
-    names = [name for name in results if name.partition("-")[0] == against]
-    return max((results[name] for name in names), key=lambda one: one["samples_per_second"])
+    return max(forms(results, against), key=lambda one: one["samples_per_second"])
 
 
 def ratios(results: dict, name: str, against: str) -> list[float]:
@@ -56,24 +59,36 @@ def table(case: dict) -> str:
     return "\n".join([title, tabulate(rows, "keys", disable_numparse=True), *phases])
 
 
+def memory_share(results: dict, name: str, against: str) -> float:
+    """Its peak over that of `against`. For stock, that is its smallest form's."""
+    return min(one["peak_mb"] for one in forms(results, name)) / min(
+        one["peak_mb"] for one in forms(results, against)
+    )
+
+
 def plot(cases: list[dict], file: Path) -> None:
-    """Speed relative to the first contender, with the range over the rounds."""
+    """Speed, with its range over the rounds, and peak memory, relative to the first contender."""
     from matplotlib.figure import Figure
 
-    names = list(cases[0]["results"])
-    figure = Figure(figsize=(8, 1.5 + 0.25 * len(names) * len(cases)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(names)
-    for place, name in enumerate(names):
-        spreads = [ratios(case["results"], name, names[0]) for case in cases]
-        middles = [median(spread) for spread in spreads]
+    first, *others = (name for name in cases[0]["results"] if not name.startswith("stock-"))
+    others = others or [first]
+    figure = Figure(figsize=(9, 1.3 + 0.28 * len(others) * len(cases)), layout="constrained")
+    (speed, memory), height = figure.subplots(1, 2, sharey=True), 0.8 / len(others)
+    for place, name in enumerate(others):
+        spreads = [ratios(case["results"], name, first) for case in cases]
         errors = [[abs(end(s) - median(s)) for s in spreads] for end in (min, max)]
         rows = [row - 0.4 + (place + 0.5) * height for row in range(len(cases))]
-        axes.bar_label(
-            axes.barh(rows, middles, height, xerr=errors, label=name), fmt="%.2f", padding=3
-        )
-    axes.set_yticks(range(len(cases)), [case["workload"] for case in cases])
-    axes.set_xlabel(f"speed over {names[0]}, {cases[0]['ranks']} {cases[0]['device']} rank(s)")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=len(names))
-    figure.savefig(file, dpi=120)
+        bars = speed.barh(rows, [*map(median, spreads)], height, xerr=errors, label=name)
+        speed.bar_label(bars, fmt="%.1f", padding=3)
+        shares = [memory_share(case["results"], name, first) for case in cases]
+        memory.bar_label(memory.barh(rows, shares, height), fmt="{:.0%}", padding=3)
+    speed.set_yticks(range(len(cases)), [case["workload"] for case in cases])
+    speed.set_xlabel(f"speed over {first}, {cases[0]['ranks']} {cases[0]['device']} rank(s)")
+    speed.invert_yaxis()
+    memory.set_xlabel(f"a rank's peak memory, of {first}'s")
+    memory.xaxis.set_major_formatter("{x:.0%}")
+    for axes in (speed, memory):
+        axes.axvline(1, color="grey", linestyle="--", zorder=0)
+        axes.margins(x=0.12)
+    figure.legend(loc="outside upper center", ncols=len(others))
+    figure.savefig(file, dpi=110)
