@@ -21,10 +21,10 @@ from aefs_rec.selection.base import Clock
 from aefs_rec.training.evaluate import evaluate
 from aefs_rec.training.main_rows import is_open
 from aefs_rec.training.pipeline import Pipeline, tensor_cores
-from aefs_rec.training.progress import peak_resident_bytes
+from aefs_rec.training.progress import measure_footprints, peak_resident_bytes
 from aefs_rec.training.recipe import probe, size_main_table
 from aefs_rec.training.trainer import training_blocks
-from benchmarks.stock import CachedStock, EmptyBags, LeanStock, ReplicatedStock, Stock
+from benchmarks.stock import CachedStock, EmptyBags, LeanStock, ReplicatedStock, Stock, table_bytes
 from benchmarks.traffic import metered
 from benchmarks.workloads import Workload
 
@@ -48,6 +48,8 @@ class Result:
     first_epoch_samples_per_second: float
     peak_mb: float
     """The greatest over the ranks, from building the model to the end of that epoch."""
+    table_mb: float
+    """The rows and their optimizer's state, on all ranks."""
     step_seconds: list[float] = field(default_factory=list)
     """One mean for each round."""
     samples_per_second: float = 0.0
@@ -81,7 +83,7 @@ class Contender:
         self._steps = self.model.train(islice(blocks, per_epoch))
         seconds = self._run(None)[0]
         peak = max(world.gather(_peak(world.device) - baseline))
-        self.result = Result(self._auc(data), rows / seconds, peak / 1e6)
+        self.result = Result(self._auc(data), rows / seconds, peak / 1e6, self._table_bytes() / 1e6)
         # The rounds time a long run's steps, after the controller's first, eager ones.
         self.model.method.clock = replace(self.model.method.clock, step=STEADY_STEP)
         self._steps = self.model.train(blocks)
@@ -120,6 +122,12 @@ class Contender:
             torch.cuda.synchronize()
         return max(self.world.gather(time.perf_counter() - start)), reports
 
+    def _table_bytes(self) -> int:
+        if isinstance(model := self.model, Pipeline):
+            return sum(one.weights + one.optimizer for one in measure_footprints(model))
+        sharded = model.model if isinstance(model, Stock) else model.tables
+        return sum(self.world.gather(table_bytes(sharded)))
+
     def _auc(self, data: Prepared) -> float:
         if isinstance(model := self.model, Pipeline):
             with model.optimizer.averaged():
@@ -149,11 +157,13 @@ def compare(
     steps: int,
     world: World,
 ) -> dict[str, dict]:
-    contenders = {name: Contender(name, workload, rows, train, world) for name in names}
+    # What a process loads only once counts towards the first one's peak, so that is not stock.
+    order = sorted(names, key=lambda name: name.startswith("stock"))
+    contenders = {name: Contender(name, workload, rows, train, world) for name in order}
     for turn in range(rounds):
         for name in names[:: -1 if turn % 2 else 1]:
             contenders[name].time_round(steps)
-    return {name: contender.finish() for name, contender in contenders.items()}
+    return {name: contenders[name].finish() for name in names}
 
 
 def _reset_peak(device: torch.device) -> int:

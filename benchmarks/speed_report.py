@@ -47,6 +47,7 @@ def table(case: dict) -> str:
             "ids": result["ids_per_step"] and f"{result['ids_per_step']:,.0f}",
             "rows": result["rows_per_step"] and f"{result['rows_per_step']:,.0f}",
             "MB sent": f"{result['bytes_per_step'] / 1e6:.2f}",
+            "tables MB": f"{result['table_mb']:,.0f}",
             "peak MB": f"{result['peak_mb']:,.0f}",
         }
         rows.append(row)
@@ -60,14 +61,13 @@ def table(case: dict) -> str:
 
 
 def memory_share(results: dict, name: str, against: str) -> float:
-    """Its peak over that of `against`. For stock, that is its smallest form's."""
-    return min(one["peak_mb"] for one in forms(results, name)) / min(
-        one["peak_mb"] for one in forms(results, against)
-    )
+    """For stock, the tables of its smallest form count."""
+    ours, theirs = (min(one["table_mb"] for one in forms(results, n)) for n in (name, against))
+    return ours / theirs
 
 
 def plot(cases: list[dict], file: Path) -> None:
-    """Speed, with its range over the rounds, and peak memory, relative to the first contender."""
+    """Speed, with its range over the rounds, and table memory, relative to the first contender."""
     from matplotlib.figure import Figure
 
     first, *others = (name for name in cases[0]["results"] if not name.startswith("stock-"))
@@ -85,7 +85,7 @@ def plot(cases: list[dict], file: Path) -> None:
     speed.set_yticks(range(len(cases)), [case["workload"] for case in cases])
     speed.set_xlabel(f"speed over {first}, {cases[0]['ranks']} {cases[0]['device']} rank(s)")
     speed.invert_yaxis()
-    memory.set_xlabel(f"a rank's peak memory, of {first}'s")
+    memory.set_xlabel(f"table memory, of {first}'s")
     memory.xaxis.set_major_formatter("{x:.0%}")
     for axes in (speed, memory):
         axes.axvline(1, color="grey", linestyle="--", zorder=0)

@@ -15,10 +15,13 @@ from torchrec.distributed import (
     TrainPipelineBase,
     TrainPipelineSparseDist,
 )
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.embeddingbag import (
+    EmbeddingBagCollectionSharder,
+    ShardedEmbeddingBagCollection,
+)
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardedTensor, ShardingPlan
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
@@ -35,6 +38,7 @@ from aefs_rec.features.block import Block
 from aefs_rec.features.schema import Schema
 from aefs_rec.selection import build_method
 from aefs_rec.selection.base import Method, summed_log_loss
+from aefs_rec.training.checkpoint import local_bytes
 
 REPLICATED = {"sharding_types": ["data_parallel"]}
 UNFUSED = {
@@ -159,6 +163,17 @@ def unfused_optimizer(model: nn.Module, train: TrainConfig) -> CombinedOptimizer
         kind = partial(UNFUSED[train.table_optimizer], lr=train.table_rate, **eps)
         optimizers.append(KeyedOptimizerWrapper(tables, kind))
     return CombinedOptimizer(optimizers)
+
+
+def table_bytes(model: nn.Module) -> int:
+    """This rank's rows, and their state in the fused optimizers."""
+    total = 0
+    for one in model.modules():
+        if isinstance(one, ShardedEmbeddingBagCollection):
+            rows = one.state_dict()
+            total += local_bytes({"rows": rows, "state": one.fused_optimizer.state_dict()["state"]})
+            total += sum(t.nbytes for t in rows.values() if not isinstance(t, ShardedTensor))
+    return total
 
 
 class Head(nn.Module):
