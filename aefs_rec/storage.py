@@ -25,8 +25,10 @@ SCRATCH = ".aefs-scratch-"
 def local_path(place: Path | str) -> Path:
     """A path, or a `file:` URI's. Any other URI is refused, even if `Path` has eaten a slash."""
     text = str(place)
-    if not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):
+    if not (scheme := re.match(r"[A-Za-z][A-Za-z0-9+.-]*:(/?)", text)):
         return Path(place)
+    if not scheme[1]:  # Arrow would take a relative path such as day-16:05 for a URI.
+        return Path(place).absolute()
     if file := re.fullmatch(r"(?i)file:(?://(?:localhost)?)?(/(?!/).*)", text):
         return Path(unquote(file[1]))
     raise UserError(

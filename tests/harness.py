@@ -80,20 +80,21 @@ def apart(function, *arguments, timeout=180):
     assert process.exitcode == 0
 
 
-def aefs(*arguments, timeout=180):
+def aefs(*arguments, timeout=180, cwd=None):
     """Run the `aefs` command in a process of its own."""
     arguments = [str(argument) for argument in arguments]
     with tempfile.TemporaryDirectory() as folder:
-        process = _Process(target=_command, args=(folder, arguments))
+        process = _Process(target=_command, args=(folder, arguments, cwd))
         _run_all([process], timeout)
         out, err = (Path(folder, name).read_text() for name in ("out", "err"))
     return subprocess.CompletedProcess(arguments, process.exitcode, out, err)
 
 
-def _command(folder, arguments):
+def _command(folder, arguments, cwd=None):
     os.chdir(folder)
     for name, stream in (("out", 1), ("err", 2)):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), stream)
+    os.chdir(cwd or folder)
     sys.argv = ["aefs", *arguments]
     runpy.run_module("aefs_rec", run_name="__main__")
 

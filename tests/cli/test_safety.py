@@ -286,3 +286,14 @@ def test_a_uri_to_write_to_is_a_file_or_is_refused(tmp_path):
         ["predict", run, rows, "--out", "hdfs://host/scores.csv"],
     ):
         assert "is a URI" in refused(*command)
+
+
+def test_a_colon_in_a_relative_name_makes_no_uri(tmp_path):
+    log(600).to_parquet(tmp_path / "rows-16:05.parquet")
+    for command in (
+        training("rows-16:05.parquet", "run-16:05", "--train.max-steps", 2),
+        ["export", "run-16:05", "--out", "bundle-16:05"],
+        ["predict", "bundle-16:05", "rows-16:05.parquet", "--out", "scores-16:05.parquet"],
+    ):
+        assert (done := aefs(*command, cwd=tmp_path)).returncode == 0, done.stderr
+    assert len(pd.read_parquet(tmp_path / "scores-16:05.parquet")) == 600
