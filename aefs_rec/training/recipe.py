@@ -57,7 +57,7 @@ PROBE_TABLE_ROWS = 2**16
 TABLE_RATES = (0.05, 0.07, 0.1, 0.15, 0.2, 0.3, 0.4)
 """Far enough apart that rounding, which differs between ranks and devices, does not choose."""
 # These were fitted to validation rows: see docs/tuning.md.
-OCCURRENCES, FEWEST_KEPT = 48, 8
+OCCURRENCES, FEW_FIELDS = 48, 8
 RATE_PER_SIGNAL, SHRINKAGE, RATE_DECAY = 0.28, 0.45, 0.7
 
 
@@ -160,9 +160,8 @@ def size_main_table(
 def share_to_keep(data: Prepared, world: World) -> float:
     """For the default AEFS. An id's attributes learn sooner than the id, and so look more useful.
     Among few fields they would take every place, and the id would never be trained."""
-    share = min(math.ceil(100 * FEWEST_KEPT / len(data.schema)) / 100, 1.0)
-    crowded = share > KEEP and world.on_first(lambda: find_attributes(data)).fields
-    return share if crowded else KEEP
+    few = len(data.schema) < FEW_FIELDS
+    return 1.0 if few and world.on_first(lambda: find_attributes(data)).fields else KEEP
 
 
 def _with_selection(config: Config, data: Prepared, world: World) -> Config:

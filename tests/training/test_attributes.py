@@ -16,6 +16,7 @@ from aefs_rec.errors import UserError
 from aefs_rec.training import main_rows
 from aefs_rec.training.attributes import Attributes, find_attributes
 from aefs_rec.training.job import data_of_run, train_on
+from aefs_rec.training.recipe import share_to_keep
 from aefs_rec.training.run_folder import RunFolder
 from benchmarks.simulated_gpu import simulate
 from tests.harness import on_ranks
@@ -38,7 +39,8 @@ def config_with(tmp_path_factory):
         "flag": (random.random(ROWS) < 0.001).astype(int),  # nearly constant
     }
     click = random.random(ROWS) < 0.3 + 0.2 * (buyer % 9 > 4)
-    pq.write_table(pa.table(columns | {"click": click}), folder / "log.parquet")
+    more = {name: random.integers(5, size=ROWS) for name in ("slot", "banner")}
+    pq.write_table(pa.table(columns | more | {"click": click}), folder / "log.parquet")
 
     def make(*names):
         data = {"path": str(folder / "log.parquet"), "label": "click", "min_count": 1}
@@ -81,6 +83,16 @@ def test_a_run_chooses_by_them_once_and_what_the_user_sets_stands(config_with, t
     *found, given, without = on_ranks(1, chosen_by_runs, *configs, tmp_path)[0]
     assert found == [(1.0, ("postcode",), True)] * 3
     assert given[:2] == without[:2] == (0.5, ())
+
+
+def share_of(world, config):
+    return share_to_keep(prepare(config.data), world)
+
+
+def test_from_eight_fields_on_half_are_kept(config_with):
+    names = "buyer", "postcode", "country", "page", "session", "flag", "slot", "banner"
+    shares = [on_ranks(1, share_of, config_with(*names[:count]))[0] for count in (7, 8)]
+    assert shares == [1.0, 0.5]
 
 
 def test_in_a_comparison_only_aefs_keeps_more():
