@@ -125,8 +125,7 @@ class Contender:
     def _table_bytes(self) -> int:
         if isinstance(model := self.model, Pipeline):
             return sum(one.weights + one.optimizer for one in measure_footprints(model))
-        sharded = model.model if isinstance(model, Stock) else model.tables
-        return sum(self.world.gather(table_bytes(sharded)))
+        return table_bytes(model.model, self.world)
 
     def _auc(self, data: Prepared) -> float:
         if isinstance(model := self.model, Pipeline):

@@ -28,8 +28,7 @@ from aefs_rec.data.synthetic import LABEL, SyntheticLog
 from aefs_rec.distributed.process import keep_freed_memory, own_cores
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.metrics import auc
-from aefs_rec.training.checkpoint import local_bytes
-from benchmarks.stock import FusedSharder
+from benchmarks.stock import FusedSharder, table_bytes
 from benchmarks.workloads import CRITEO
 
 RATE = 0.05
@@ -88,11 +87,6 @@ class Contender:
         whole = (self.world.gather(torch.cat(one).cpu().numpy()) for one in (logits, labels))
         return auc(*map(np.concatenate, whole))
 
-    def table_bytes(self) -> int:
-        state = {"tables": self.sharded.state_dict()}
-        state["optimizer"] = self.sharded.fused_optimizer.state_dict()["state"]
-        return sum(self.world.gather(local_bytes(state)))
-
     def _through(self, some: list[Batch], training: bool) -> list:
         self.sharded.train(training)
         waiting, outputs = iter(some), []
@@ -125,7 +119,7 @@ def main(
         pair[1].model.model.sparse_arch.embedding_bag_collection.steps.fill_(100_000)
         rounds = [[one.train(train[:16]) for one in pair] for _ in range(5)]
         ratios = [stock / ours for stock, ours in rounds]
-        stock_bytes, our_bytes = (one.table_bytes() for one in pair)
+        stock_bytes, our_bytes = (table_bytes(one.sharded, world) for one in pair)
         if world.rank == 0:
             rate = 16 * rows * world.size / median(stock for stock, _ in rounds)
             print(

@@ -17,7 +17,6 @@ from torchrec.distributed import (
 )
 from torchrec.distributed.embeddingbag import (
     EmbeddingBagCollectionSharder,
-    ShardedEmbeddingBagCollection,
 )
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
@@ -165,15 +164,13 @@ def unfused_optimizer(model: nn.Module, train: TrainConfig) -> CombinedOptimizer
     return CombinedOptimizer(optimizers)
 
 
-def table_bytes(model: nn.Module) -> int:
-    """This rank's rows, and their state in the fused optimizers."""
-    total = 0
-    for one in model.modules():
-        if isinstance(one, ShardedEmbeddingBagCollection):
-            rows = one.state_dict()
-            total += local_bytes({"rows": rows, "state": one.fused_optimizer.state_dict()["state"]})
-            total += sum(t.nbytes for t in rows.values() if not isinstance(t, ShardedTensor))
-    return total
+def table_bytes(model: DistributedModelParallel, world: World) -> int:
+    """The rows on all ranks, and their state in the fused optimizers. Collective."""
+    weights = model.state_dict()
+    sharded = local_bytes({"rows": weights, "state": model.fused_optimizer.state_dict()["state"]})
+    tables = (one for name, one in weights.items() if ".embedding_bags." in name)
+    replicated = sum(one.nbytes for one in tables if not isinstance(one, ShardedTensor))
+    return sum(world.gather(sharded + replicated))
 
 
 class Head(nn.Module):
@@ -288,9 +285,7 @@ class EmptyBags:
         self.method = build_method(schema, config.model, config.train.seed).to(world.device)
         widths = self.method.table_widths
         tables = nn.ModuleDict({name: collection(schema, width) for name, width in widths.items()})
-        self.tables = shard(
-            tables, config, world, lengths, FusedSharder, init_data_parallel=False
-        ).module
+        self.model = shard(tables, config, world, lengths, FusedSharder, init_data_parallel=False)
         self.optimizer = DenseOptimizer(self.method, config.train, world)
         self.averaged = self.optimizer.averaged
 
@@ -324,7 +319,7 @@ class EmptyBags:
         return batch, self.method(batch, choice, DenseVectors(self._look_up("main", kept)))[0]
 
     def _look_up(self, table: str, features: KeyedJaggedTensor) -> Tensor:
-        pooled = self.tables[table](features).to_dict()
+        pooled = self.model.module[table](features).to_dict()
         vectors = torch.stack([pooled[name] for name in self.schema.names], 1)
         if vectors.requires_grad:
             vectors.register_hook(lambda gradient: gradient * self.world.size)
