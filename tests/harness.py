@@ -91,9 +91,8 @@ def aefs(*arguments, timeout=180, cwd=None):
 
 
 def _command(folder, arguments, cwd=None):
-    os.chdir(folder)
     for name, stream in (("out", 1), ("err", 2)):
-        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), stream)
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), stream)
     os.chdir(cwd or folder)
     sys.argv = ["aefs", *arguments]
     runpy.run_module("aefs_rec", run_name="__main__")
