@@ -6,13 +6,12 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
 
+from aefs_rec.health import divergence_warnings, quality_warnings
 from aefs_rec.metrics import (
     calibrating_shift,
-    divergence_warnings,
     measure_quality,
     measure_selection,
     paper_savings,
-    quality_warnings,
     user_imbalance,
 )
 from tests.harness import on_ranks

@@ -159,7 +159,7 @@ def evaluate_command(arguments: list[str]) -> None:
     from aefs_rec.data.files import check_not_input
     from aefs_rec.data.source import encode_and_keep
     from aefs_rec.diagnosis.report import diagnose
-    from aefs_rec.metrics import UnknownCounter
+    from aefs_rec.health import UnknownCounter
 
     if flags.top or _samples_negatives(flags.model):
         evaluate_ranking(flags)
@@ -211,7 +211,7 @@ def predict_command(arguments: list[str]) -> None:
     flags = parse("predict", PredictFlags, arguments)
     from aefs_rec.data.scores import check_destination, check_not_labelled, write_scores
     from aefs_rec.data.source import encode_and_keep
-    from aefs_rec.metrics import UnknownCounter
+    from aefs_rec.health import UnknownCounter
 
     check_destination(flags.out, flags.model, flags.data)
     if flags.explain and not is_first_rank():

@@ -13,7 +13,8 @@ import pyarrow as pa
 from aefs_rec.data.history import COUNTS, map_seen, write_seen
 from aefs_rec.data.sorting import KEY, Run, in_ranges, map_batch, span_of, write_batch, write_run
 from aefs_rec.data.workers import Workers
-from aefs_rec.features.encoder import Recipe, Summary
+from aefs_rec.features.encoder import Recipe
+from aefs_rec.features.fitting import Summary
 from aefs_rec.features.vocabulary import (
     Calendar,
     Counts,

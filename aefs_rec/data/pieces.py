@@ -20,7 +20,8 @@ from aefs_rec.data.splitting import FREE, SKIPPED, SPLITS, Repeats, Spilled, Spl
 from aefs_rec.data.workers import remembered
 from aefs_rec.features.block import Block, concatenate
 from aefs_rec.features.catalogue import id_keys
-from aefs_rec.features.encoder import Encoder, Purpose, Recipe, Summary, summarise
+from aefs_rec.features.encoder import Encoder, Purpose, Recipe
+from aefs_rec.features.fitting import Summary, summarise
 from aefs_rec.features.schema import Schema
 from aefs_rec.features.vocabulary import Keys
 

@@ -44,7 +44,8 @@ from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
 from aefs_rec.features.catalogue import Catalogue, Collector, id_columns, id_positions, with_ids
 from aefs_rec.features.cells import AS_WRITTEN
-from aefs_rec.features.encoder import FORMAT_VERSION, Encoder, Recipe, fit_encoder
+from aefs_rec.features.encoder import FORMAT_VERSION, Encoder, Recipe
+from aefs_rec.features.fitting import fit_encoder
 from aefs_rec.features.schema import among, name_some
 from aefs_rec.features.vocabulary import Calendar, Keys, Vocabulary
 from aefs_rec.storage import local_path

@@ -16,7 +16,7 @@ from aefs_rec.config.model import ModelConfig
 from aefs_rec.config.section import Dtype
 from aefs_rec.embedding.layout import InitialRows, RowLayout
 from aefs_rec.errors import UserError
-from aefs_rec.metrics import UsualUnknown
+from aefs_rec.health import UsualUnknown
 from aefs_rec.storage import sha256, write_json
 
 T = TypeVar("T")

@@ -38,7 +38,7 @@ from aefs_rec.distributed.store import BLOCK_ROWS
 from aefs_rec.distributed.world import World
 from aefs_rec.embedding.layout import InitialRows, RowLayout
 from aefs_rec.errors import UserError
-from aefs_rec.metrics import UsualUnknown
+from aefs_rec.health import UsualUnknown
 from aefs_rec.storage import cannot_write, remove, replacing, sha256, writing
 
 NOTES, IDENTITY, SEAL = "notes.json", "run.json", "seal.json"

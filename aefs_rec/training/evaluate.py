@@ -14,14 +14,12 @@ from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World, join_world
 from aefs_rec.features.block import Block, concatenate
 from aefs_rec.features.schema import USER_NAMES, fold
+from aefs_rec.health import Unknown, UnknownCounter, UsualUnknown
 from aefs_rec.metrics import (
     Quality,
     ScoredRows,
     Selection,
     Shift,
-    Unknown,
-    UnknownCounter,
-    UsualUnknown,
     calibrating_shift,
     join,
     sample,

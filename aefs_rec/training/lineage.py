@@ -18,17 +18,8 @@ from aefs_rec.data.prepared import Prepared
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.metrics import (
-    Floats,
-    Quality,
-    ScoredRows,
-    UnknownCounter,
-    auc_by_chance,
-    join,
-    log_losses,
-    mean_and_margin,
-    sample,
-)
+from aefs_rec.health import UnknownCounter, auc_by_chance
+from aefs_rec.metrics import Floats, Quality, ScoredRows, join, log_losses, mean_and_margin, sample
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.training.evaluate import ShardedScorer, TrainedRun
 from aefs_rec.training.run_folder import RunFolder

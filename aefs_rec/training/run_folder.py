@@ -20,7 +20,8 @@ from aefs_rec.data.prepared import FieldSubset, Prepared
 from aefs_rec.distributed.world import World
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder
-from aefs_rec.metrics import UnknownCounter, sample
+from aefs_rec.health import UnknownCounter
+from aefs_rec.metrics import sample
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import SCRATCH, replacing, sha256, write_json, write_whole, writing
 from aefs_rec.training.checkpoint import Checkpoint, Identity, saved_steps

@@ -13,7 +13,8 @@ from pyarrow import feather
 from aefs_rec.data.source import encode_share
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import Block
-from aefs_rec.metrics import Quality, ScoredRows, Selection, UnknownCounter, join
+from aefs_rec.health import UnknownCounter
+from aefs_rec.metrics import Quality, ScoredRows, Selection, join
 from aefs_rec.serving.scorer import Scores
 from aefs_rec.storage import scratch_beside, writing
 from aefs_rec.training.evaluate import TrainedRun

@@ -20,13 +20,8 @@ from aefs_rec.distributed.process import TERMINATED, on_sigterm
 from aefs_rec.embedding.lookup import Batch
 from aefs_rec.embedding.vectors import Vectors
 from aefs_rec.features.block import Block
-from aefs_rec.metrics import (
-    Quality,
-    Selection,
-    divergence_warnings,
-    paper_savings,
-    quality_warnings,
-)
+from aefs_rec.health import divergence_warnings, quality_warnings
+from aefs_rec.metrics import Quality, Selection, paper_savings
 from aefs_rec.selection.base import Choice, Clock, summed_log_loss
 from aefs_rec.serving.scorer import SCORING_ROWS
 from aefs_rec.storage import local_path

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
-from aefs_rec.features.encoder import Encoder, Recipe, fit_encoder, log_squared_tokens, summarise
+from aefs_rec.features.encoder import Encoder, Recipe, log_squared_tokens
+from aefs_rec.features.fitting import fit_encoder, summarise
 
 
 def fit(columns, *fields, step=1000):

@@ -7,7 +7,7 @@ from aefs_rec.config.data import DataConfig, FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.encoder import Encoder, Recipe
 from aefs_rec.features.vocabulary import Vocabulary
-from aefs_rec.metrics import UnknownCounter
+from aefs_rec.health import UnknownCounter
 
 ITEM = FieldConfig("item")
 SEEN = FieldConfig("seen", "sequence", target="item", max_length=3, padding=0)

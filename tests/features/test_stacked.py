@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from aefs_rec.config.data import FieldConfig
 from aefs_rec.errors import UserError
 from aefs_rec.features.block import FEATURES, concatenate
-from aefs_rec.features.encoder import Recipe, fit_encoder, summarise
+from aefs_rec.features.encoder import Recipe
+from aefs_rec.features.fitting import fit_encoder, summarise
 from aefs_rec.features.stacked import StackedEncoder
 
 TOKENS = [
